@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.24...4.0)
+project(fuseval LANGUAGES CXX)
+
+option(FUSEVAL_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(FUSEVAL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+set(PYBIND11_FINDPYTHON ON)
+find_package(pybind11 CONFIG REQUIRED)
+
+# On Linux the loader hands us torch's OpenMP runtime. Elsewhere a second one would crash.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  find_package(OpenMP)
+endif()
+
+# One module per instruction set, from one source; Python imports the best that the CPU runs.
+# Separate modules keep the linker from handing an AVX-512 copy of an inline function to an older CPU.
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+function(cpu_module name)
+  pybind11_add_module(${name} csrc/bindings.cpp ${cpu_sources})
+  target_include_directories(${name} PRIVATE csrc)
+  target_compile_definitions(${name} PRIVATE FUSEVAL_MODULE=${name})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -fopenmp-simd -fno-math-errno -fno-trapping-math
+                                         -ffp-contract=fast ${ARGN})
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+  if(FUSEVAL_SANITIZE)
+    target_compile_options(${name} PRIVATE -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all)
+    target_link_options(${name} PRIVATE -fsanitize=address,undefined)
+  endif()
+  install(TARGETS ${name} DESTINATION fuseval)
+endfunction()
+
+cpu_module(_C)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  cpu_module(_C_avx2 -mavx2 -mfma)
+  cpu_module(_C_avx512 -mfma -mavx512f -mavx512dq -mavx512vl -mavx512bw -mprefer-vector-width=512)
+endif()
+
+if(FUSEVAL_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(FUSEVAL_CUDA AND CMAKE_CUDA_COMPILER)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  endif()
+  enable_language(CUDA)
+  pybind11_add_module(_C_cuda csrc/cuda/bindings.cpp csrc/cuda/atomization.cu csrc/cuda/error_stats.cu)
+  target_include_directories(_C_cuda PRIVATE csrc)
+  set_target_properties(_C_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+  install(TARGETS _C_cuda DESTINATION fuseval)
+endif()

@@ -1,0 +1,76 @@
+// Channels-last group normalisation, with the addition before it and the SiLU after it.
+#include "cpu/machine.h"
+
+namespace fuseval::cpu {
+namespace {
+
+// x / (1 + e⁻ˣ), with e⁻ˣ = 2ⁿ eʳ, |r| ≤ ln 2 / 2, and eʳ from its Taylor series.
+inline Floats silu_of(Floats x) {
+  const Floats limit = Floats{} + 87, shifter = Floats{} + 0x1.8p23f;
+  const Floats clamped = larger(-limit, -larger(-limit, x));
+  const Floats rounded = clamped * 1.44269504f + shifter, n = rounded - shifter;
+  const Floats r = (clamped - n * 0.693359375f) + n * 2.12194440e-4f;
+  Floats series = Floats{} + 1.f / 5040;
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  const Integers exponent = (bit_cast<Integers>(rounded) & 0x1ff) + 127;
+  return x / (1 + series * bit_cast<Floats>(exponent << 23));
+}
+
+}  // namespace
+
+void group_norm(Out<float> out, In<float> x, In<float> offset, In<float> weight, In<float> bias, Index samples,
+                Index points, Index channels, Index groups, double epsilon, bool silu) {
+  const Index size = points * channels, members = channels / groups, run = 32;
+  parallel_for(samples, samples * size, [&](Index sample) {
+    const float* in = x + sample * size;
+    // Each channel's mean and scatter: runs summed in float32 about their first point, merged in float64.
+    double *mean = scratch<double>(2 * channels), *scatter = mean + channels;
+    std::fill_n(mean, 2 * channels, 0.0);
+    for (Index first = 0; first < points; first += run) {
+      const Index n = std::min(run, points - first);
+      const double share = double(n) / (first + n), per_point = 1.0 / n;
+      for (Index c = 0; c < channels; c += float_lanes) {
+        const float* column = in + first * channels + c;
+        const Index lanes = std::min(float_lanes, channels - c);
+        const Floats pivot = load<Floats>(column, lanes);
+        Floats sum = {}, squares = {};
+        for (Index p = 1; p < n; ++p) {
+          const Floats d = load<Floats>(column + p * channels, size - (first + p) * channels - c) - pivot;
+          sum += d, squares += d * d;
+        }
+        float sums[2][float_lanes];
+        store(sums[0], sum), store(sums[1], squares);
+        for (Index i = 0; i < lanes; ++i) {
+          const double drift = sums[0][i] * per_point, gap = column[i] + drift - mean[c + i];
+          scatter[c + i] += sums[1][i] - drift * sums[0][i] + gap * gap * first * share;
+          mean[c + i] += gap * share;
+        }
+      }
+    }
+    // y = (x - centre) gain + lift
+    const Index pitch = ceil_div(channels, float_lanes) * float_lanes;
+    float *centre = scratch<float>(3 * pitch), *gain = centre + pitch, *lift = gain + pitch;
+    const auto added = [&](Index c) { return offset ? offset[sample * channels + c] : 0.f; };
+    for (Index first = 0; first < channels; first += members) {
+      double middle = 0, variance = 0;
+      for (Index c = first; c < first + members; ++c) middle += mean[c] += added(c);
+      middle *= 1.0 / members;
+      for (Index c = first; c < first + members; ++c) variance += scatter[c] + points * (mean[c] - middle) * (mean[c] - middle);
+      const float inverse = 1 / std::sqrt(float(variance * (1.0 / (points * members)) + epsilon));
+      for (Index c = first; c < first + members; ++c)
+        centre[c] = middle - added(c), gain[c] = weight ? weight[c] * inverse : inverse, lift[c] = bias ? bias[c] : 0;
+    }
+    float* to = out + sample * size;
+    for (Index at = 0; at < size; at += channels) {
+      for (Index c = 0; c < channels; c += float_lanes) {
+        // A vector may run over into the next point, which is written after this one.
+        const Index left = size - at - c;
+        const Floats y = (load<Floats>(in + at + c, left) - load<Floats>(centre + c)) * load<Floats>(gain + c) +
+                         load<Floats>(lift + c);
+        store(to + at + c, silu ? silu_of(y) : y, left);
+      }
+    }
+  });
+}
+
+}  // namespace fuseval::cpu

@@ -1,0 +1,52 @@
+"""What has to hold before a tensor's address is handed to a kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def dense(
+    name: str,
+    value: Tensor,
+    shape: Sequence[int] | None = None,
+    beside: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Return `value` detached and contiguous, if it has `shape`, `dtype` and the device of `beside`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}.")
+    if shape is not None and value.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; expected {tuple(shape)}.")
+    if beside is not None and value.device != beside.device:
+        raise ValueError(f"{name} is on {value.device}; expected {beside.device}, like the other inputs.")
+    if value.dtype.is_complex if dtype is None else value.dtype != dtype:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected {dtype or 'real numbers'}.")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} has layout {value.layout}; pass a dense tensor.")
+    if value.requires_grad:
+        value = value.detach()
+    return (value.resolve_neg() if value.is_neg() else value).contiguous()
+
+
+def optional(name: str, value: Tensor | None, *expected: Any) -> Tensor | None:
+    """`dense`, for an argument that may be left out."""
+    return None if value is None else dense(name, value, *expected)
+
+
+def per_channel(name: str, values: Tensor | None, channels: int, beside: Tensor) -> Tensor | None:
+    """Check a `(channels,)` float64 map. A device without float64 leaves it on the CPU."""
+    return optional(name, values, (channels,), None if beside.is_mps else beside, torch.float64)
+
+
+def ensemble_of(members: Tensor, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Check `(E, B, C, ...)` members against their `(B, C, ...)` target and mask."""
+    target = dense("target", target)
+    members = dense("members", members, beside=target)
+    if target.dim() < 2 or members.shape[1:] != target.shape or not members.shape[0]:
+        raise ValueError(
+            f"members have shape {tuple(members.shape)} and the target {tuple(target.shape)}; "
+            "expected (E, B, C, ...) with E > 0, and (B, C, ...)."
+        )
+    return members, target, optional("mask", mask, target.shape, target, torch.bool)

@@ -1,0 +1,95 @@
+"""Distances among an ensemble's members, and where the target falls among them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .checks import ensemble_of, per_channel
+from .dispatch import Op, cpu_kernels, ramp, wide
+
+LEVELS = 102  # 0 to 100 percent, then "outside the ensemble"
+MAX_MEMBERS = 4096
+
+
+class EnsembleStats(NamedTuple):
+    """Per sample, in physical units. `x` are the members and `y` is the target; norms run over the sample."""
+
+    l1_error: Tensor  # (B,) mean of |xᵢ - y|₁
+    l1_pairs: Tensor  # (B,) mean of |xᵢ - xⱼ|₁ over i ≠ j
+    l2_error: Tensor  # (B,) the same two with |·|₂
+    l2_pairs: Tensor
+    ranks: Tensor  # (B, E + 1) how many points have that many members below the target
+    levels: Tensor  # (B, 102) how many points are first covered by the central interval of that percentage
+
+
+def ensemble_stats(
+    members: Tensor, target: Tensor, scale: Tensor | None = None, mask: Tensor | None = None
+) -> EnsembleStats:
+    """Compare `(E, B, C, *grid)` members with their target. `scale` and `mask` are those of `field_stats`."""
+    members, target, mask = ensemble_of(members, target, mask)
+    size = len(members)
+    if not 2 <= size <= MAX_MEMBERS:
+        raise ValueError(f"ensemble metrics need 2 to {MAX_MEMBERS} members; got {size}.")
+    scale = per_channel("scale", scale, target.shape[1], target)
+    kernel = _OP.pick(members, target) if target.numel() else _torch
+    rows = max(1, (1 << 21) // size**2)  # bounds the (rows, E, E) tables
+    parts = []
+    for first in range(0, max(len(target), 1), rows):
+        some = slice(first, first + rows)
+        gaps, counts = kernel(members[:, some].contiguous(), target[some], mask if mask is None else mask[some], scale)
+        gaps[:, 1].sqrt_()
+        errors = gaps.diagonal(dim1=2, dim2=3).mean(2)
+        pairs = gaps.tril(-1).sum((2, 3)) / math.comb(size, 2)
+        parts.append((errors[:, 0], pairs[:, 0], errors[:, 1], pairs[:, 1], *counts.split([size + 1, LEVELS], 1)))
+    return EnsembleStats(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
+
+
+# Each version returns `gaps`, (B, 2, E, E): Σ|xᵢ - xⱼ| and Σ(xᵢ - xⱼ)² below the diagonal, and the same
+# against the target on it; and `counts`, (B, E + 1 + 102): ranks, then levels.
+
+
+def _torch(members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    size, last = len(members), len(members) - 1
+    d = wide(members) - wide(target)
+    if scale is not None:
+        d *= scale.view(-1, *[1] * (target.dim() - 2))
+    keep = (torch.ones_like(target, dtype=torch.bool) if mask is None else mask).to(d.device).flatten(1)
+    d = d.flatten(2).masked_fill_(~keep, 0)
+
+    gaps = d.new_zeros(len(target), 2, size, size)
+    for i in range(size):
+        pairs = d[: i + 1] - d[i]
+        pairs[i] = d[i]
+        gaps[:, 1, i, : i + 1] = torch.linalg.vector_norm(pairs, dim=2).square().T
+        gaps[:, 0, i, : i + 1] = pairs.abs_().sum(2).T
+
+    # The members next to the target place it among the quantiles, at a position from 0 to E - 1.
+    below, ties = (d < 0).sum(0), (d == 0).sum(0)
+    under, over = d.where(d < 0, -math.inf).amax(0), d.where(d > 0, math.inf).amin(0)
+    between = below - 1 + under / (under - over)
+    low, high = between.where(ties == 0, below), between.where(ties == 0, below + ties - 1)
+    level = torch.maximum(2 * low - last, last - 2 * high).clamp(min=0) * (100 / last) - 1e-9
+    inside = (ties > 0) | ((below > 0) & (below < size) & (level <= 100))
+    bins = level.ceil().where(inside, LEVELS - 1).long() + size + 1
+    counts = below.new_zeros(len(target), size + 1 + LEVELS)
+    return gaps, counts.scatter_add_(1, below, keep.long()).scatter_add_(1, bins, keep.long())
+
+
+def _cpu(members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    size, samples, channels, *grid = members.shape
+    splits = max(1, min(64 // samples, target[0].numel() // 2048, (1 << 21) // (samples * size**2)))
+    gaps = target.new_zeros((samples, splits, 2, size, size), dtype=torch.float64)
+    counts = target.new_zeros((samples, splits, size + 1 + LEVELS), dtype=torch.int64)
+    sizes = size, samples, channels, math.prod(grid), splits
+    cpu_kernels().ensemble_stats(gaps, counts, members, target, mask, scale, *sizes)
+    return gaps.sum(1), counts.sum(1)
+
+
+def _example(device: torch.device) -> tuple[Any, ...]:
+    target = ramp(device, 2, 2, 9)
+    return ramp(device, 3, 2, 2, 9), target, target > -0.9, ramp(device, 2).double()
+
+
+_OP = Op("ensemble_stats", _torch, _cpu, _example)

@@ -1,0 +1,121 @@
+"""CPU kernels for the layers that dominate a float32 model call.
+
+Their torch versions are the layers themselves. The engine puts these in their place, without the
+checks of the public ops: it has seen the shapes in a call that torch accepted, and `takes` the rest.
+Images are `(B, C, *grid)` tensors; the kernels work on, and return, channels-last memory.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .dispatch import cpu_kernels
+
+_STRIP = 16
+_POINTS = {1: 1, 3: 6, 5: 8, 7: 8}  # multiplications per tile along an axis with that many taps
+
+
+def takes(*values: Any) -> bool:
+    """Whether every argument is None or a dense, non-empty float32 tensor on the CPU."""
+    return all(
+        value is None
+        or (
+            type(value) in (Tensor, torch.nn.Parameter)
+            and value.dtype == torch.float32
+            and value.is_cpu
+            and value.layout == torch.strided
+            and value.numel() > 0
+            and value.data_ptr() != 0
+        )
+        for value in values
+    )
+
+
+def _padded(columns: int) -> int:
+    return -(-columns // _STRIP) * _STRIP
+
+
+def _plain(value: Tensor | None) -> Tensor | None:
+    return None if value is None else value.contiguous()
+
+
+def pack(matrix: Tensor) -> Tensor:
+    """Lay a `(K, N)` matrix out for `linear`."""
+    depth, columns = matrix.shape
+    out = matrix.new_empty(depth * _padded(columns))
+    cpu_kernels().pack(out, matrix, depth, columns, *matrix.stride())
+    return out
+
+
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tensor:
+    """Return `x @ matrix + bias` for `(M, K)` rows and an `(N,)` bias."""
+    rows, depth = x.shape
+    out = x.new_empty((rows, columns))
+    cpu_kernels().linear(out, x.contiguous(), packed, _plain(bias), rows, depth, columns)
+    return out
+
+
+def takes_filter(size: Sequence[int]) -> bool:
+    """Whether `convolution` has a filter of this size: 3, 5 or 7 taps on a line or a square."""
+    return len(size) <= 2 and size[-1] in (3, 5, 7) and size[0] in (1, size[-1])
+
+
+def pack_filters(weight: Tensor) -> Tensor:
+    """Transform `(outputs, inputs, *filter)` weights for `convolution`."""
+    outputs, inputs, *size = weight.shape
+    height, width = (1, *size)[-2:]
+    out = weight.new_empty(_POINTS[height] * _POINTS[width] * inputs * _padded(outputs))
+    cpu_kernels().pack_filters(out, weight.contiguous(), inputs, outputs, (height, width))
+    return out
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """`x` with the channel as its fastest axis in memory."""
+    if x.dim() == 4:
+        return x.contiguous(memory_format=torch.channels_last)
+    if x.dim() == 3 and x.stride() == (x.shape[1] * x.shape[2], 1, x.shape[1]):
+        return x
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def convolution(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    size: Sequence[int],
+    padding: Sequence[int],
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Convolve with stride 1 and zero padding, by Winograd's method, and add `residual`.
+
+    `shape` is the result's and `size` the filter's.
+    """
+    samples, outputs, *grid = shape
+    strides = (outputs * grid[0], 1, outputs)
+    if len(grid) == 2:
+        strides = (strides[0] * grid[1], 1, outputs * grid[1], outputs)  # type: ignore[assignment]
+    out = x.new_empty_strided(shape, strides)
+    extents = (1, *x.shape[2:])[-2:], (1, *size)[-2:], (0, *padding)[-2:]
+    added = None if residual is None else channels_last(residual)
+    cpu_kernels().convolution(out, channels_last(x), packed, _plain(bias), added, samples, x.shape[1], outputs, *extents)
+    return out
+
+
+def group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    epsilon: float,
+    offset: Tensor | None = None,
+    silu: bool = False,
+) -> Tensor:
+    """Return `group_norm(x + offset)`, or its SiLU. `offset` holds a value per sample and channel."""
+    x = channels_last(x)
+    out, (samples, channels) = torch.empty_like(x), x.shape[:2]
+    sizes = samples, x.numel() // (samples * channels), channels, groups
+    cpu_kernels().group_norm(out, x, _plain(offset), _plain(weight), _plain(bias), *sizes, epsilon, silu)
+    return out

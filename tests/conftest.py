@@ -1,0 +1,70 @@
+"""One test body runs on every back end: ask for the `device` fixture."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(
+    params=[
+        "cpp",
+        "torch",
+        pytest.param("triton", marks=pytest.mark.triton),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def device(request, monkeypatch):
+    """Select a back end, and return the device for it. A GPU kernel that falls back fails the test."""
+    import fuseval.ops
+
+    if request.param == "triton":
+        pytest.importorskip("triton", minversion="3.7.1")
+        if torch.cuda.is_available():
+            pytest.skip("the interpreter is for machines without a GPU")
+    name, kind = ("triton", "cuda") if request.param == "cuda" else (request.param, "cpu")
+    monkeypatch.setenv("FUSEVAL_BACKEND", name)
+    assert fuseval.ops.backend(kind) == name
+    yield torch.device(kind)
+    for op in ("rk_stage", "denormalize", "field_stats", "ensemble_stats", "atomization", "error_stats"):
+        assert all(getattr(fuseval.ops, op).__globals__["_OP"].trusted.values()), f"{op} fell back"
+
+
+@pytest.fixture(params=["cpp", "torch"])
+def cpu_backend(request, monkeypatch):
+    """The two CPU back ends, for tests that are too slow in Triton's interpreter."""
+    monkeypatch.setenv("FUSEVAL_BACKEND", request.param)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public data sets."""
+    if "FUSEVAL_TEST_DATA" not in os.environ:
+        pytest.skip("FUSEVAL_TEST_DATA is not set")
+    return Path(os.environ["FUSEVAL_TEST_DATA"])
