@@ -1,0 +1,33 @@
+"""Fast, exact validation of flow-matching PDE surrogates and interatomic potentials."""
+
+from .atomistic.collect import collect_predictions
+from .atomistic.conventions import Convention
+from .atomistic.e0 import build_e0_lookup, fit_atomic_energies
+from .atomistic.evaluator import AtomisticEvaluator
+from .atomistic.metrics import available_metrics, get_metric, register_metric, score
+from .atomistic.pairs import prediction_pairs
+from .flow.evaluator import FlowEvaluator
+from .flow.scores import score_ensemble, score_fields
+from .flow.velocity import VelocityField
+from .ops import backend
+from .report import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "AtomisticEvaluator",
+    "Convention",
+    "FlowEvaluator",
+    "Report",
+    "VelocityField",
+    "available_metrics",
+    "backend",
+    "build_e0_lookup",
+    "collect_predictions",
+    "fit_atomic_energies",
+    "get_metric",
+    "prediction_pairs",
+    "register_metric",
+    "score",
+    "score_ensemble",
+    "score_fields",
+]

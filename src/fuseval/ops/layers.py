@@ -5,7 +5,7 @@ checks of the public ops: it has seen the shapes in a call that torch accepted, 
 Images are `(B, C, *grid)` tensors; the kernels work on, and return, channels-last memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +57,12 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tens
     return out
 
 
+def pointwise(x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tensor:
+    """A convolution with a filter of one tap: `linear` over the channels."""
+    points = x.movedim(1, -1)
+    return linear(points.reshape(-1, x.shape[1]), packed, bias, columns).view(*points.shape[:-1], -1).movedim(-1, 1)
+
+
 def takes_filter(size: Sequence[int]) -> bool:
     """Whether `convolution` has a filter of this size: 3, 5 or 7 taps on a line or a square."""
     return len(size) <= 2 and size[-1] in (3, 5, 7) and size[0] in (1, size[-1])
@@ -80,6 +86,14 @@ def channels_last(x: Tensor) -> Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def _image(like: Tensor, shape: Sequence[int]) -> Tensor:
+    strides = [shape[1]]
+    for extent in shape[:1:-1]:
+        strides.insert(0, strides[0] * extent)
+    strides.insert(1, 1)
+    return like.new_empty_strided(shape, strides)
+
+
 def convolution(
     x: Tensor,
     packed: Tensor,
@@ -93,14 +107,10 @@ def convolution(
 
     `shape` is the result's and `size` the filter's.
     """
-    samples, outputs, *grid = shape
-    strides = (outputs * grid[0], 1, outputs)
-    if len(grid) == 2:
-        strides = (strides[0] * grid[1], 1, outputs * grid[1], outputs)  # type: ignore[assignment]
-    out = x.new_empty_strided(shape, strides)
+    out = _image(x, shape)
     extents = (1, *x.shape[2:])[-2:], (1, *size)[-2:], (0, *padding)[-2:]
     added = None if residual is None else channels_last(residual)
-    cpu_kernels().convolution(out, channels_last(x), packed, _plain(bias), added, samples, x.shape[1], outputs, *extents)
+    cpu_kernels().convolution(out, channels_last(x), packed, _plain(bias), added, *x.shape[:2], shape[1], *extents)
     return out
 
 
@@ -114,8 +124,16 @@ def group_norm(
     silu: bool = False,
 ) -> Tensor:
     """Return `group_norm(x + offset)`, or its SiLU. `offset` holds a value per sample and channel."""
-    x = channels_last(x)
-    out, (samples, channels) = torch.empty_like(x), x.shape[:2]
+    out, (samples, channels) = _image(x, x.shape), x.shape[:2]
     sizes = samples, x.numel() // (samples * channels), channels, groups
-    cpu_kernels().group_norm(out, x, _plain(offset), _plain(weight), _plain(bias), *sizes, epsilon, silu)
+    cpu_kernels().group_norm(out, channels_last(x), _plain(offset), _plain(weight), _plain(bias), *sizes, epsilon, silu)
     return out
+
+
+# What each kernel returns, for a compiler that sees only shapes.
+FAKES: dict[Any, Callable[..., Tensor]] = {
+    linear: lambda x, packed, bias, columns: x.new_empty(len(x), columns),
+    pointwise: lambda x, packed, bias, columns: _image(x, (len(x), columns, *x.shape[2:])),
+    convolution: lambda x, packed, bias, shape, *_: _image(x, shape),
+    group_norm: lambda x, *_: _image(x, x.shape),
+}

@@ -1,0 +1,1 @@
+"""Validation of interatomic potentials: energies, forces, stress and reference energies."""

@@ -1,0 +1,151 @@
+"""Where each framework keeps things: a row of data per framework."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..engine.internals import unwrap
+
+
+class Target(NamedTuple):
+    per_atom: bool
+    width: int  # values per atom or per structure
+    label: str  # the target whose label it is compared with
+
+
+TARGETS = {
+    "energy": Target(False, 1, "energy"),
+    "forces": Target(True, 3, "forces"),
+    "stress": Target(False, 9, "stress"),
+    "virials": Target(False, 9, "virials"),
+    "dipole": Target(False, 3, "dipole"),
+    "polarizability": Target(False, 9, "polarizability"),
+    "charges": Target(True, 1, "charges"),
+    "les_dipole": Target(False, 3, "dipole"),
+    "les_charges": Target(True, 1, "charges"),
+}
+
+
+def target_list(targets: Sequence[str] | str) -> list[str]:
+    targets = [targets] if isinstance(targets, str) else list(dict.fromkeys(targets))
+    for target in targets:
+        if target not in TARGETS:
+            raise ValueError(f"unknown target {target!r}; choose from {', '.join(TARGETS)}.")
+    return targets
+
+
+Keys = str | tuple[str, ...]  # of a tuple, the first that the batch has
+
+
+@dataclass(frozen=True, eq=False)
+class Convention:
+    """How to read a framework's batches and outputs. The defaults fit xnn, and a plain dict with its keys.
+
+    Attributes:
+        labels, outputs: a target's key in the batch and in the model's output, if it is not the target's name.
+        weights: a target's masks and weights, one value per structure. A zero in any means "no label".
+            `a.b` is the entry `b` of the dict `a`.
+        atom_weights: the same, one value per atom.
+        voigt: the order of a six-component stress.
+        stress_sign: 1 if a stretched cell has positive stress, as in ASE; else -1.
+        call: `call(model, batch, targets)` returns a dict of predictions.
+        numbers: the atomic numbers' key, or a function of the batch's fields and the model.
+        owner, counts: each atom's structure, and each structure's number of atoms. One of them, or `ptr`, is enough.
+        geometry: the continuous inputs, which are perturbed to see whether structures affect each other.
+        edges: the `(2, edges)` atom indices.
+        per_atom, per_edge, per_structure: how fields are cut when batches are split. Others are told
+            by their length; where that is ambiguous, the batch stays whole.
+        marks: keys by which a batch is recognised.
+    """
+
+    labels: Mapping[str, str] = field(default_factory=dict)
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    weights: Mapping[str, tuple[str, ...]] = field(
+        default_factory=lambda: {
+            **{name: (f"{name}_mask", "weight") for name in ("dipole", "polarizability", "charges", "virials")},
+            "energy": ("energy_mask", "weight", "energy_weight"),
+            "forces": ("forces_mask", "weight", "force_weight", "forces_weight"),
+            "stress": ("stress_mask", "weight", "stress_weight"),
+        }
+    )
+    atom_weights: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"forces": ("atom_force_weight",)})
+    voigt: Sequence[str] = ("xx", "yy", "zz", "yz", "xz", "xy")
+    stress_sign: int = 1
+    call: Callable[[Any, Any, Sequence[str]], Mapping[str, Any]] | None = None
+    numbers: Keys | Callable[[Mapping[str, Any], Any], Tensor] = ("atomic_numbers", "numbers", "z")
+    owner: Keys = "batch"
+    counts: Keys = ("n_atoms", "num_atoms", "natoms")
+    cell: Keys = "cell"
+    geometry: Collection[str] = ("pos", "positions")
+    edges: str = "edge_index"
+    per_atom: Collection[str] = ("pos", "positions", "atomic_numbers", "forces", "charges")
+    per_edge: Collection[str] = ("cell_shifts",)
+    per_structure: Collection[str] = ("energy", "stress", "cell", "pbc")
+    marks: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if sorted("".join(sorted(pair)) for pair in self.voigt) != ["xx", "xy", "xz", "yy", "yz", "zz"]:
+            raise ValueError(f"voigt is {self.voigt}; expected xx, yy, zz, yz, xz and xy in some order.")
+        if self.stress_sign not in (1, -1):
+            raise ValueError(f"stress_sign is {self.stress_sign}; expected 1 or -1.")
+
+
+def find(fields: Mapping[str, Any], keys: Keys) -> str | None:
+    """The first of the keys that holds a value."""
+    return next((key for key in ((keys,) if isinstance(keys, str) else keys) if fields.get(key) is not None), None)
+
+
+def _call_mace(model: Any, batch: Any, targets: Sequence[str]) -> Any:
+    strained = "stress" in targets or "virials" in targets
+    batch = batch if isinstance(batch, Mapping) else batch.to_dict()
+    return model(batch, training=False, compute_force="forces" in targets, compute_stress=strained, compute_virials=strained)
+
+
+def _mace_numbers(fields: Mapping[str, Any], model: Any) -> Tensor:
+    kinds = fields["node_attrs"].argmax(1)
+    return unwrap(model).atomic_numbers.to(kinds.device)[kinds]
+
+
+CONVENTIONS = {
+    "mace": Convention(
+        weights={name: ("weight", f"{name}_weight") for name in TARGETS},
+        call=_call_mace,
+        numbers=_mace_numbers,
+        per_atom=("positions", "node_attrs", "forces", "charges", "magmom", "magforces", "density_coefficients"),
+        per_edge=("shifts", "unit_shifts"),
+        per_structure=("cell", "rcell", "pbc"),
+        marks=("node_attrs", "positions", "shifts"),
+    ),
+    "sevennet": Convention(
+        labels={"energy": "total_energy", "forces": "force_of_atoms"},
+        outputs={"energy": "inferred_total_energy", "forces": "inferred_force", "stress": "inferred_stress"},
+        weights={"energy": ("data_weight.energy",), "forces": ("data_weight.force",), "stress": ("data_weight.stress",)},
+        voigt=("xx", "yy", "zz", "xy", "yz", "zx"),
+        stress_sign=-1,
+        cell=("cell_volume", "cell_lattice_vectors"),
+        geometry=("edge_vec",),
+        per_atom=("x", "node_attr", "atomic_numbers", "pos", "force_of_atoms"),
+        per_edge=("edge_vec", "pbc_shift"),
+        per_structure=("cell_lattice_vectors",),
+        marks=("edge_vec", "cell_volume"),
+    ),
+    "nequip": Convention(
+        labels={"energy": "total_energy", "virials": "virial"},
+        outputs={"energy": "total_energy", "virials": "virial"},
+        per_atom=("pos", "atomic_numbers", "atom_types", "forces"),
+        per_edge=("edge_cell_shift",),
+        marks=("atom_types", "pos", "edge_index", "num_atoms"),
+    ),
+    "xnn": Convention(),
+}
+
+
+def convention_of(given: Convention | str | None, fields: Mapping[str, Any]) -> Convention:
+    """The one that was given or named, or else the first that the batch's keys point to."""
+    if given is None:
+        return next(row for row in CONVENTIONS.values() if all(mark in fields for mark in row.marks))
+    if not isinstance(given, Convention) and given not in CONVENTIONS:
+        raise ValueError(f"unknown convention {given!r}; choose from {', '.join(CONVENTIONS)}, or pass a Convention.")
+    return given if isinstance(given, Convention) else CONVENTIONS[given]

@@ -1,0 +1,105 @@
+"""Per-element reference energies (E0)."""
+
+import ast
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from .elements import SYMBOLS, atomic_number, element_name
+
+
+def build_e0_lookup(atomic_energies: Any, species: Any = None, dataset: Any = None) -> Tensor | None:
+    """Return a float64 table indexed by atomic number, with NaN for the elements that were not given.
+
+    Args:
+        atomic_energies: a dict by symbol or atomic number; a list in the order of `species`; one number
+            for all of `species`; any of these as a string; "average" or "mean" to fit `dataset`; or None.
+        species: symbols or atomic numbers.
+        dataset: xnn's `AtomicDataset`, a `Subset` of one, or structures as `fit_atomic_energies` takes them.
+    """
+    if atomic_energies is None:
+        return None
+    if isinstance(atomic_energies, str) and atomic_energies.lower() in ("average", "mean"):
+        if dataset is None:
+            raise ValueError(f"atomic_energies={atomic_energies!r} needs a dataset to fit.")
+        species, values = fit_atomic_energies(_structures(dataset))
+    elif isinstance(values := _literal("atomic_energies", atomic_energies), Mapping):
+        species, values = list(values), [float(value) for value in values.values()]
+    elif species is None or not len(species := _literal("species", species)):
+        raise ValueError("atomic_energies as a list or a number needs species=. A dict such as {'H': -13.6} does not.")
+    energies = torch.as_tensor(values, dtype=torch.float64, device="cpu")
+    if energies.dim() and energies.numel() != len(species):
+        raise ValueError(f"atomic_energies has {energies.numel()} values for {len(species)} species.")
+    table = torch.full((len(SYMBOLS),), math.nan, dtype=torch.float64, device="cpu")
+    table[[atomic_number(element) for element in species]] = energies.flatten()
+    return table
+
+
+def _literal(name: str, value: Any) -> Any:
+    try:
+        return ast.literal_eval(value) if isinstance(value, str) else value
+    except (ValueError, SyntaxError) as error:
+        raise ValueError(f"{name} is {value!r}; expected a Python literal, such as \"{{'H': -13.6}}\".") from error
+
+
+def _structures(dataset: Any) -> Any:
+    if isinstance(dataset, Subset):
+        whole = _structures(dataset.dataset)
+        return [whole[index] for index in dataset.indices]
+    return getattr(dataset, "structures", dataset)
+
+
+def fit_atomic_energies(structures: Iterable[Mapping[str, Any]]) -> tuple[list[int], list[float]]:
+    """Fit `energy ≈ Σ E0[Z]` by least squares. Returns the atomic numbers, sorted, and their energies.
+
+    Each structure is a dict with `atomic_numbers` and `energy`. Those with no energy, a NaN, or a zero
+    `weight` or `energy_weight` are left out. Where the compositions don't settle the answer, it is the
+    one of least norm.
+    """
+    numbers, energies = [], []
+    for structure in structures:
+        if not isinstance(structure, Mapping):
+            raise TypeError(f"expected dicts with 'atomic_numbers' and 'energy' to fit; got a {type(structure).__name__}.")
+        energy = math.nan if structure.get("energy") is None else float(structure["energy"])
+        weights = (structure.get(key) for key in ("weight", "energy_weight"))
+        if not math.isnan(energy) and all(weight is None or float(weight) != 0 for weight in weights):
+            elements = structure["atomic_numbers"]
+            numbers.append(np.ravel(elements.cpu() if isinstance(elements, Tensor) else elements))
+            energies.append(energy)
+    if not energies:
+        raise ValueError("fitting reference energies needs structures with energies; there are none.")
+    species, matrix = compositions(np.concatenate(numbers), np.array(list(map(len, numbers))))
+    return species, np.linalg.lstsq(matrix, np.array(energies), rcond=None)[0].tolist()
+
+
+def compositions(numbers: np.ndarray, counts: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """The elements among `numbers`, and how many of each the structures of `counts` atoms hold."""
+    numbers = numbers.astype(np.int64)
+    for extreme in (numbers.min(), numbers.max()):
+        atomic_number(extreme)
+    present = np.bincount(numbers) > 0
+    width = present.sum()
+    cells = np.repeat(np.arange(len(counts)) * width, counts) + (present.cumsum() - 1)[numbers]
+    return np.flatnonzero(present).tolist(), np.bincount(cells, minlength=len(counts) * width).reshape(-1, width)
+
+
+def e0_table(atomic_energies: Any, dataset: Any = None) -> Tensor | None:
+    """A table as it is given, or one built from any spelling that needs no `species`."""
+    if not isinstance(atomic_energies, Tensor):
+        return build_e0_lookup(atomic_energies, dataset=dataset)
+    if atomic_energies.dim() != 1:
+        raise ValueError(f"atomic_energies has shape {tuple(atomic_energies.shape)}; expected a table by atomic number.")
+    return atomic_energies.detach().double()
+
+
+def require_e0(missing: Tensor) -> None:
+    """Raise for the last row of `atomization`, where it is not NaN."""
+    numbers = missing.cpu().numpy()
+    if not np.isnan(numbers).all():
+        names = ", ".join(element_name(int(number)) for number in np.unique(numbers[~np.isnan(numbers)]))
+        raise ValueError(f"atomic_energies has no reference energy for {names}.")

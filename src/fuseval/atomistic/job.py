@@ -1,0 +1,77 @@
+"""A potential's forward pass as the engine sees it."""
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..engine.evaluator import placement
+from ..engine.job import Blocked, Outputs, Runner, Unfit
+from ..engine.windows import concatenated
+from .batches import OURS, fields_of, rebuilt
+from .conventions import TARGETS
+from .pairs import predictions
+from .structures import Structures
+
+if TYPE_CHECKING:
+    from ..engine.program import Tracer
+
+
+class Prediction:
+    unit, grad, repeats, regroups_untraced = "atoms and edges", True, 1.0, True
+    obstacle, most_batches, variant = None, None, None
+    poisons = 30.0, 0.1  # atoms far apart, and atoms nearly on top of each other
+    floor = 0.1  # the forces in a perfect crystal are rounding errors
+
+    def __init__(self, model: Any, device: torch.device | str | None, targets: Sequence[str], recurring: bool) -> None:
+        own, self.dtype = placement(model)
+        self.device = torch.empty(0, device=device or own or "cpu").device  # "cuda" gets its index
+        self.model, self.targets, self.recurring = model, targets, recurring
+        self.key, self.halt = (id(model), tuple(targets)), threading.Event()
+
+    def _call(self, model: Any, structures: Structures) -> Outputs:
+        # Models write into their batch, so each call gets its own; the labels are read from the original.
+        fields, call = structures.fields, structures.convention.call
+        own = {n: v.clone() if isinstance(v, Tensor) else v for n, v in fields.items() if not n.startswith(OURS)}
+        batch = rebuilt(structures.template, own)
+        out = model(batch) if call is None else call(model, batch, self.targets)
+        if hasattr(out, "keys"):
+            # A model that returns its batch has not predicted the labels that are still in it.
+            given = {id(own.get(key)) for key in map(structures.convention.labels.get, TARGETS, TARGETS)}
+            entries = fields_of(out)
+            echoes = sum(value is own.get(name) for name, value in entries.items() if id(value) not in given)
+            out = {name: value for name, value in entries.items() if not (echoes and id(value) in given)}
+        return {name: value.clone() for name, value in predictions(out, fields, structures.convention, self.targets).items()}
+
+    def runner(self, model: Any) -> Runner[Structures]:
+        return lambda structures, brief: self._call(model, structures)
+
+    def traced(self, tracer: "Tracer", chunks: Sequence[Structures], pad: bool) -> Runner[Structures]:
+        shapes = [chunk.shape for chunk in chunks if chunk.shape is not None]
+        if not pad or any(isinstance(value, list | dict) for value in chunks[0].fields.values()):
+            raise Blocked("these batches can't be padded to one shape")
+        structures = max(len(shape.atoms) for shape in shapes) * 5 // 4 + 2
+        atoms = max(int(shape.atoms.sum()) for shape in shapes) * 9 // 8 + structures + 1
+        size, layout = (structures, atoms, max(int(shape.edges.sum()) for shape in shapes)), chunks[0].layout
+
+        def trimmed(outputs: Outputs, chunk: Structures) -> Outputs:
+            lengths = chunk.size
+            return {target: value[: lengths[TARGETS[target].per_atom]] for target, value in outputs.items()}
+
+        example = chunks[0].padded(*size)
+        if example is None:
+            raise Blocked("the first structures have no edges")
+        names = [name for name, value in example.fields.items() if isinstance(value, Tensor)]
+        program = tracer(lambda: self._call(self.model, example), example.tensors(), compare=lambda o: trimmed(o, chunks[0]))
+        call = program.given(())
+
+        def run(chunk: Structures, brief: bool) -> Outputs:
+            if chunk.layout == layout and (padded := chunk.padded(*size)):
+                return trimmed(call([padded.fields[name] for name in names], 0.0), chunk)
+            if chunk.layout != layout or (count := chunk.size[0]) == 1:
+                raise Unfit
+            return concatenated([run(chunk.take(0, count // 2), brief), run(chunk.take(count // 2, count), brief)])
+
+        return run

@@ -1,0 +1,143 @@
+"""Lines a model's outputs up with a batch's labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops import atomization
+from .batches import OURS, complete, counts_of, fields_of, numbers_of, owner_of
+from .conventions import TARGETS, Convention, convention_of, find, target_list
+from .e0 import e0_table, require_e0
+
+
+class Pair(NamedTuple):
+    """`(rows, width)` values, a row per atom or per structure."""
+
+    target: str
+    prediction: Tensor
+    label: Tensor
+    keep: Tensor | None  # (rows,); None keeps all
+    missing: Tensor | None = None  # for `require_e0`
+
+    def unscored_as_nan(self) -> Tensor:
+        return self.label if self.keep is None else self.label.where(self.keep[:, None], torch.nan)
+
+
+def scored(prediction: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+    """The flat pairs whose label is not NaN."""
+    prediction, label = prediction.reshape(-1), label.reshape(-1)
+    if not label.is_cpu or label.sum().isnan():
+        keep = ~label.isnan()
+        return prediction[keep], label[keep]
+    return prediction, label
+
+
+def _rows(what: str, value: Any, target: str, rows: int, convention: Convention) -> Tensor:
+    """`value` as `(rows, width)`, with a stress in nine components and ASE's sign. Nothing is broadcast."""
+    value = value.detach() if isinstance(value, Tensor) else torch.as_tensor(value, dtype=torch.float64)
+    width, shape = TARGETS[target].width, value.shape
+    voigt = width == 9 and value.numel() == 6 * rows > 0
+    stacked = len(shape) < 2 or shape[0] == rows or (width == 9 and shape == (3 * rows, 3))
+    if not (stacked and (voigt or value.numel() == rows * width)):
+        unit = "atoms" if TARGETS[target].per_atom else "structures"
+        raise ValueError(f"the {what} {target} has shape {tuple(shape)}; expected {width} value(s) for each of {rows} {unit}.")
+    if voigt:
+        components = dict(zip(map(frozenset, convention.voigt), value.reshape(rows, 6).unbind(1), strict=True))
+        value = torch.stack([components[frozenset(a + b)] for a in "xyz" for b in "xyz"], 1)
+    value = value.reshape(rows, width) if value.is_floating_point() else value.reshape(rows, width).float()
+    return -value if target == "stress" and convention.stress_sign < 0 else value
+
+
+def _read(what: str, source: Mapping[str, Any], keys: Mapping[str, str], target: str, fields: Mapping[str, Any], convention: Convention) -> Tensor | None:
+    """A target's values from the labels or the outputs; virials from the stress if there are none."""
+    rows = (owner_of if TARGETS[target].per_atom else counts_of)(fields, convention).shape[0]
+    value = source.get(keys.get(target, target))
+    if value is not None and (rows == 0 or not isinstance(value, Tensor) or value.numel()):
+        return _rows(what, value, target, rows, convention)
+    if target == "virials" and (cell := find(fields, convention.cell)):
+        stress, cells = _read(what, source, keys, "stress", fields, convention), fields[cell].detach().reshape(rows, -1)
+        if cells.shape[1] == 9:
+            a, b, c = cells.split(3, 1)
+            cells = (a * torch.linalg.cross(b, c)).sum(1, keepdim=True)
+        return None if stress is None else -stress * cells.abs()
+    return None
+
+
+def predictions(out: Any, fields: Mapping[str, Any], convention: Convention, targets: Sequence[str]) -> dict[str, Tensor]:
+    """The targets that the model's output holds."""
+    if not hasattr(out, "keys"):
+        raise TypeError(f"the model returned a {type(out).__name__}; expected a dict such as {{'energy': ..., 'forces': ...}}.")
+    source = out if isinstance(out, Mapping) else fields_of(out)
+    found = {target: _read("predicted", source, convention.outputs, target, fields, convention) for target in targets}
+    return {target: value for target, value in found.items() if value is not None}
+
+
+def _keep(fields: Mapping[str, Any], convention: Convention, label: str) -> Tensor | None:
+    """The rows that no mask or zero weight rules out."""
+
+    def nonzero(keys: Sequence[str], rows: int, keep: Tensor | None) -> Tensor | None:
+        for key in keys:
+            if (weight := fields.get(key, fields.get(OURS + key))) is not None:
+                weight = torch.as_tensor(weight)
+                if weight.shape[:1].numel() != rows:
+                    raise ValueError(f"{key} has shape {tuple(weight.shape)}; expected {rows} rows.")
+                some = weight != 0 if weight.dim() == 1 else (weight != 0).reshape(rows, -1).any(1)
+                keep = some if keep is None else keep & some
+        return keep
+
+    if label == "virials" and convention.labels.get(label, label) not in fields:
+        label = "stress"
+    keep = nonzero(convention.weights.get(label, ()), counts_of(fields, convention).shape[0], None)
+    if TARGETS[label].per_atom:
+        owner = owner_of(fields, convention)
+        keep = nonzero(convention.atom_weights.get(label, ()), owner.shape[0], None if keep is None else keep[owner])
+    return keep
+
+
+def paired(
+    predicted: Mapping[str, Tensor], fields: Mapping[str, Any], convention: Convention, table: Tensor | None, per_atom: bool
+) -> Iterator[Pair]:
+    """The predictions that have labels. Energies come in float64, less `table`, and `per_atom` if so asked."""
+    for target, prediction in predicted.items():
+        label = _read("reference", fields, convention.labels, TARGETS[target].label, fields, convention)
+        if label is None:
+            continue
+        keep = _keep(fields, convention, TARGETS[target].label)
+        if target != "energy":
+            yield Pair(target, prediction, label, keep)
+            continue
+        numbers = numbers_of(fields, convention)
+        if table is not None and numbers is None:
+            raise KeyError(f"atomic_energies needs atomic numbers; the batch has {', '.join(map(repr, fields))}.")
+        atoms = counts_of(fields, convention), numbers, owner_of(fields, convention)
+        prediction, label, missing = atomization(prediction.view(-1), label.view(-1), *atoms, table, per_atom).unbind()
+        keep = keep if keep is None else keep.to(label.device)
+        if table is not None:
+            missing = (missing if keep is None else missing.where(keep, torch.nan)).add(label, alpha=0)  # NaN: not scored
+        yield Pair(target, prediction[:, None], label[:, None], keep, None if table is None else missing)
+
+
+def prediction_pairs(
+    out: Mapping[str, Any],
+    data: Any,
+    targets: Sequence[str],
+    atomic_energies: Any = None,
+    energy_per_atom: bool = True,
+    *,
+    convention: Convention | str | None = None,
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """The scored `(prediction, label)` pairs of one batch, flat and on its device: a step of `collect_predictions`."""
+    fields, table = fields_of(data), e0_table(atomic_energies)
+    rule = convention_of(convention, fields)
+    complete(fields, rule)
+    wanted = target_list(targets)
+    predicted, pairs = predictions(out, fields, rule, [target for target in TARGETS if target in wanted]), {}
+    if table is not None and "energy" in predicted and not predicted["energy"].is_mps:
+        table = table.to(predicted["energy"].device)
+    for pair in paired(predicted, fields, rule, table, energy_per_atom):
+        if pair.missing is not None:
+            require_e0(pair.missing)
+        pairs[pair.target] = scored(pair.prediction, pair.unscored_as_nan())
+    return pairs

@@ -1,0 +1,134 @@
+"""Gathers the sums, and where asked the pairs, of a pass."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.job import Outputs
+from ..engine.ledger import Columns, Ledger, joined
+from ..engine.source import NoBatches
+from ..ops import error_stats
+from ..ops.error_stats import COLUMNS, MAXIMUM
+from .batches import counts_of, numbers_of, owner_of
+from .conventions import TARGETS
+from .e0 import require_e0
+from .elements import SYMBOLS
+from .pairs import Pair, paired
+from .structures import Structures
+
+
+class Origin(NamedTuple):
+    """Where a batch came from."""
+
+    number: int
+    size: int
+    indices: Sequence[int] | None
+    groups: Any  # a label per structure, or None
+
+
+Share = tuple[Columns, list[Origin]]  # one rank's part of a pass
+
+
+@dataclass
+class Tally:
+    targets: Sequence[str]
+    table: Tensor | None
+    per_atom: bool
+    sums: bool  # per structure and per element
+    pairs: Collection[str]  # the targets whose pairs are kept
+    vectors: Collection[str] = ()  # those that are also compared as vectors
+    compositions: bool = False
+    ledger: Ledger = field(default_factory=Ledger)
+    origins: list[Origin] = field(default_factory=list)
+    elements: Columns = field(default_factory=dict)
+
+    def add(self, structures: Structures, outputs: Outputs) -> None:
+        fields, convention, add = structures.fields, structures.convention, self.ledger.add
+        counts, owner, numbers = (read(fields, convention) for read in (counts_of, owner_of, numbers_of))
+        assert counts is not None and owner is not None
+        found = {pair.target: pair for pair in paired(outputs, fields, convention, self.table, self.per_atom)}
+        add("atoms", counts)
+        if self.compositions:
+            if numbers is None:
+                raise KeyError(f"fit_residual needs atomic numbers; the batch has {', '.join(map(repr, fields))}.")
+            add("numbers", numbers[owner.argsort(stable=True)].short())
+        for target in self.targets:
+            pair = found.get(target)
+            add(f"{target}/found", torch.full(counts.shape, pair is not None, device="cpu"))
+            if pair is None:
+                continue
+            if pair.missing is not None:
+                require_e0(pair.missing) if pair.missing.is_cpu else add("missing", pair.missing)
+            if target in self.pairs:
+                add(f"{target}/prediction", pair.prediction)
+                add(f"{target}/label", pair.unscored_as_nan())
+            if self.sums:
+                self._sum(pair, len(counts), owner, numbers)
+
+    def _sum(self, pair: Pair, structures: int, owner: Tensor, numbers: Tensor | None) -> None:
+        target, prediction, label, keep, _ = pair
+        per_atom, vectors = TARGETS[target].per_atom, target in self.vectors
+        group = owner if per_atom else torch.arange(structures, device=label.device)
+        self.ledger.add(f"{target}/sums", error_stats(prediction, label, keep, group, structures, vectors))
+        if per_atom and numbers is not None:
+            known = numbers.where(numbers < len(SYMBOLS), 0).clamp_(min=0)
+            sums = error_stats(prediction, label, keep, known, len(SYMBOLS), vectors)
+            self.elements[target] = merged(torch.stack([self.elements[target], sums])) if target in self.elements else sums
+
+    def close(self) -> Share:
+        for target, sums in self.elements.items():
+            self.ledger.add(f"{target}/elements", sums[None])
+        origins = [o._replace(groups=o.groups.flatten().tolist()) if isinstance(o.groups, Tensor) else o for o in self.origins]
+        return self.ledger.close(), origins
+
+
+def merged(sums: Tensor) -> Tensor:
+    """Combine `(n, groups, columns)` error sums along the first axis."""
+    out = sums.sum(0)
+    out[:, MAXIMUM] = sums[..., MAXIMUM].amax(0)
+    return out
+
+
+class Totals:
+    """The shares of all ranks, in the order of a single process."""
+
+    def __init__(self, shares: Sequence[Share]) -> None:
+        self.columns = shares[0][0] if len(shares) == 1 else joined(columns for columns, _ in shares)
+        origins = [origin for _, some in shares for origin in some]
+        if "atoms" not in self.columns:
+            raise NoBatches("Validation loader produced only empty batches.")
+        if "missing" in self.columns:
+            require_e0(self.columns["missing"])
+        self.shared = len(shares) > 1
+        self.order = np.argsort(np.repeat([o.number for o in origins], [o.size for o in origins]), kind="stable")
+        self.origins = sorted(origins, key=lambda origin: origin.number)
+        self.atoms = self.columns["atoms"].numpy()[self.order]
+
+    def indices(self) -> np.ndarray:
+        known = all(origin.indices is not None for origin in self.origins)
+        return np.concatenate([o.indices for o in self.origins]) if known else np.arange(len(self.order))  # type: ignore[arg-type]
+
+    def sums(self, target: str) -> np.ndarray:
+        """`(structures, columns)`, zero where the target was absent."""
+        out = np.zeros((len(self.order), COLUMNS))
+        if f"{target}/sums" in self.columns:
+            out[self.columns[f"{target}/found"].numpy()] = self.columns[f"{target}/sums"].numpy()
+        return out[self.order] if self.shared else out
+
+    def in_order(self, values: Tensor, rows: np.ndarray) -> Tensor:
+        """Sort a column that holds `rows[i]` rows for the i-th structure gathered."""
+        if not self.shared:
+            return values
+        return values[torch.from_numpy(np.argsort(np.argsort(self.order).repeat(rows), kind="stable"))]
+
+    def pairs(self, target: str) -> tuple[Tensor, Tensor] | None:
+        """`(rows, width)` predictions and labels, the latter NaN where they are not scored."""
+        if f"{target}/label" not in self.columns:
+            return None
+        rows = self.columns[f"{target}/found"].numpy() * (self.columns["atoms"].numpy() if TARGETS[target].per_atom else 1)
+        prediction, label = (self.in_order(self.columns[f"{target}/{side}"], rows) for side in ("prediction", "label"))
+        return prediction, label

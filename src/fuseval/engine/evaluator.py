@@ -1,0 +1,38 @@
+"""What the two evaluators share."""
+
+from itertools import chain
+
+import torch
+
+from ..report import Report
+from .engine import Engine
+from .guard import modules_of
+
+
+class Evaluator:
+    engine: Engine
+    _report: Report | None = None
+
+    def report(self) -> Report:
+        """The details of the last call. The model does not run again."""
+        if self._report is None:
+            raise RuntimeError("there is no finished pass to report on: call the evaluator first.")
+        return self._report
+
+    def explain(self) -> str:
+        """Say what ran in the last call, why, and where the time went."""
+        return self.engine.explain()
+
+    def release(self) -> None:
+        """Free what is kept between calls. The last report stays."""
+        self.engine.release()
+
+
+def placement(model: object) -> tuple[torch.device | None, torch.dtype]:
+    """The device and the floating-point type of a model's weights."""
+    modules, device = modules_of(model), None
+    for tensor in chain(*(m.parameters(False) for m in modules), *(m.buffers(False) for m in modules)):
+        device = device or tensor.device
+        if tensor.is_floating_point():
+            return device, tensor.dtype
+    return device, torch.get_default_dtype()

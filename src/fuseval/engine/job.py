@@ -1,0 +1,92 @@
+"""What the engine needs to know about a kind of model."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .program import Tracer
+
+Outputs = dict[str, Tensor]  # each holds the rows' results, one after another along its first axis
+R = TypeVar("R", bound="Rows")
+
+
+class Blocked(Exception):
+    """A lever can't be used; the message says why."""
+
+
+class Unfit(Blocked):
+    """These rows don't fit the traced program."""
+
+
+class Rows(Protocol):
+    """Samples or structures that go through the model together."""
+
+    @property
+    def costs(self) -> np.ndarray:
+        """A measure of the work in each row, on the host."""
+
+    @property
+    def layout(self) -> Hashable | None:
+        """Equal for rows that can be merged. None if these can be neither merged nor split."""
+
+    def take(self: R, start: int, stop: int) -> R: ...
+
+    def merge(self: R, others: Sequence[R]) -> R: ...
+
+    def tensors(self) -> list[Tensor]:
+        """All that the model reads."""
+
+    def with_tensors(self: R, tensors: Sequence[Tensor]) -> R: ...
+
+    def poisoned(self: R, factor: float) -> R:
+        """The same rows with their continuous inputs multiplied by `factor`."""
+
+
+# Computes the rows' results; or, if the flag `brief` is set, the outputs of a few representative model calls.
+Runner = Callable[[R, bool], Outputs]
+
+
+class Job(Protocol[R]):
+    model: Any
+    device: torch.device
+    dtype: torch.dtype  # of the weights
+    key: Hashable  # what a plan depends on, beside the device, the rows' layout and the engine's options
+    variant: Hashable  # what else a whole run depends on
+    obstacle: str | None  # why only the plain call can be used
+    unit: str  # of `Rows.costs`
+    repeats: float  # how many brief runs a whole run is worth
+    grad: bool  # whether the plain call runs under autograd
+    poisons: tuple[float, float]  # extreme factors for `Rows.poisoned`
+    floor: float  # outputs smaller than this are compared as if they were this large
+    regroups_untraced: bool  # whether rows may be regrouped for a model that reads values on the host
+    recurring: bool  # whether the same shapes come back, within a pass or in the next
+    most_batches: int | None  # a cap on the batches merged into one call
+    halt: threading.Event  # set when a long run should give up
+
+    def runner(self, model: Any) -> Runner[R]:
+        """Run `model`, which is the job's own or a replica."""
+
+    def traced(self, tracer: "Tracer", chunks: Sequence[R], pad: bool) -> Runner[R]:
+        """Run a program traced for chunks like these, from any thread.
+
+        Rows of another size are padded if `pad` allows it; otherwise the runner raises `Unfit`.
+        """
+
+
+def discrepancy(got: Outputs, expected: Outputs, floor: float = 0.0) -> float:
+    """The largest relative distance between two sets of outputs; infinite if they differ in kind."""
+    if got.keys() != expected.keys() or any(got[name].shape != value.shape for name, value in expected.items()):
+        return float("inf")
+    worst = 0.0
+    for name, value in expected.items():
+        a, b = got[name].cpu().double(), value.cpu().double()
+        finite = b.isfinite()
+        gap = float((a - b).where(finite, a.isfinite()).norm())
+        size = max(float(b.where(finite, 0).norm()), floor * b.numel() ** 0.5, 1e-300)
+        worst = max(worst, gap / size if gap == gap else float("inf"))
+    return worst

@@ -1,0 +1,173 @@
+"""Rewrites a traced graph to use faster kernels. A rule takes a node and its arguments, and returns a
+better node or None.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..ops import layers
+from .tape import Role
+from .watch import aten
+
+
+def stage(node: fx.Node) -> Role:
+    """The stage that computes a node: that of its one role, or else the step."""
+    role = node.meta.get("role", Role.STATE)
+    return Role(role) if role in (Role.WEIGHTS, Role.CONTEXT, Role.TIME) else Role.STATE
+
+
+def optimise(graph: fx.Graph, kernels: bool, compiled: bool) -> None:
+    """Rewrite `graph` in place, and give every node its role."""
+    graph.eliminate_dead_code()
+    for rules in (_TIDY, _KERNELS, _FUSIONS) if kernels else (_TIDY,):
+        for node in list(graph.nodes):
+            _inherit_role(node)
+            rule = rules.get(node.target)
+            with graph.inserting_before(node):
+                better = rule and rule(node, *node.args, **node.kwargs)
+            if better:
+                node.replace_all_uses_with(better)
+        graph.eliminate_dead_code()
+    for node in graph.nodes:
+        _inherit_role(node)
+        if compiled and stage(node) == Role.STATE and node.target in layers.FAKES:
+            node.target = _operator(node.target)
+
+
+@functools.cache
+def _operator(kernel: Callable[..., Tensor]) -> Any:
+    """A kernel as a torch operator, which Inductor can call."""
+    custom = torch.library.custom_op(f"fuseval::{kernel.__name__}", kernel, mutates_args=())
+    custom.register_fake(layers.FAKES[kernel])
+    return getattr(torch.ops.fuseval, kernel.__name__).default
+
+
+def _inherit_role(node: fx.Node) -> None:
+    if node.op == "call_function":
+        node.meta["role"] = functools.reduce(
+            int.__or__, (int(n.meta["role"]) for n in node.all_input_nodes), int(node.meta.get("role", 0))
+        )
+
+
+def _add(like: fx.Node, target: Callable[..., Any], *args: Any, result: bool = True) -> fx.Node:
+    """A new node before `like`. As the `result`, it stands for the same value."""
+    node = like.graph.call_function(target, args)
+    if result:
+        node.meta.update(like.meta)
+    _inherit_role(node)
+    return node
+
+
+def _shape(node: Any) -> tuple[int, ...] | None:
+    return node.meta["slot"].shape if isinstance(node, fx.Node) and "slot" in node.meta else None
+
+
+def _float32(*nodes: fx.Node | None) -> bool:
+    return all(n is None or (n.meta["slot"].dtype == torch.float32 and 0 not in n.meta["slot"].shape) for n in nodes)
+
+
+def _absorbs(node: Any, *targets: Any) -> bool:
+    """Whether `node` is such a call, and its only user may do its work later."""
+    return (
+        isinstance(node, fx.Node)
+        and node.target in targets
+        and len(node.users) == 1
+        and not any(n.meta.get("volatile") for n in node.all_input_nodes)
+    )
+
+
+def _same(node: fx.Node, x: fx.Node) -> fx.Node:
+    return x
+
+
+def _view(node: fx.Node, x: fx.Node, shape: list[int]) -> fx.Node | None:
+    # Hoisting and the kernels change strides. Only memory that is written later needs a true view.
+    return None if node.meta["volatile"] else _add(node, aten.reshape.default, x, shape)
+
+
+def _matrix_product(node: fx.Node, x: fx.Node, matrix: fx.Node, bias: fx.Node | None = None) -> fx.Node | None:
+    columns = node.meta["slot"].shape[1]
+    if stage(matrix) != Role.WEIGHTS or not _float32(x, matrix, bias) or (bias and _shape(bias) != (columns,)):
+        return None
+    return _add(node, layers.linear, x, _add(node, layers.pack, matrix, result=False), bias, columns)
+
+
+def _addmm(node: fx.Node, bias: fx.Node, x: fx.Node, matrix: fx.Node, **scales: float) -> fx.Node | None:
+    return None if scales else _matrix_product(node, x, matrix, bias)
+
+
+def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *options: Any) -> fx.Node | None:
+    stride, padding, dilation, transposed, _, groups = options
+    shape, (outputs, inputs, *size) = node.meta["slot"].shape, weight.meta["slot"].shape
+    if stage(weight) != Role.WEIGHTS or not _float32(x, weight, bias) or transposed or {*stride, *dilation, groups} != {1}:
+        return None
+    if set(size) == {1} and not any(padding):
+        matrix = _add(node, aten.t.default, _add(node, aten.reshape.default, weight, [outputs, inputs], result=False), result=False)
+        return _add(node, layers.pointwise, x, _add(node, layers.pack, matrix, result=False), bias, outputs)
+    if not layers.takes_filter(size):
+        return None
+    packed, padding = _add(node, layers.pack_filters, weight, result=False), (list(padding) * len(size))[: len(size)]
+    return _add(node, layers.convolution, x, packed, bias, list(shape), size, padding, None)
+
+
+def _group_norm(node: fx.Node, source: fx.Node, position: int) -> fx.Node | None:
+    if position != 0 or not _absorbs(source, aten.native_group_norm.default):
+        return None
+    x, weight, bias, _, _, _, groups, epsilon = arguments = list[Any](source.args)
+    if not _float32(*arguments[:3]) or len(x.meta["slot"].shape) < 3:
+        return None
+    offset, shape = None, x.meta["slot"].shape
+    if _absorbs(x, aten.add.Tensor) and not x.kwargs and not x.meta["volatile"]:
+        for full, other in (x.args, x.args[::-1]):
+            if _shape(full) == shape and _shape(other) == (*shape[:2], *[1] * (len(shape) - 2)) and _float32(full, other):
+                x, offset = full, other
+    return _add(node, layers.group_norm, x, weight, bias, groups, epsilon, offset, False)
+
+
+def _silu(node: fx.Node, x: fx.Node) -> fx.Node | None:
+    return _add(node, layers.group_norm, *x.args[:-1], True) if _absorbs(x, layers.group_norm) and not x.args[-1] else None
+
+
+def _residual(node: fx.Node, a: Any, b: Any, **scale: float) -> fx.Node | None:
+    for convolved, other in ((a, b), (b, a)):
+        fits = a is not b and not scale and _shape(a) == _shape(b) and _absorbs(convolved, layers.convolution)
+        if fits and convolved.args[-1] is None and stage(convolved) == stage(node) and _float32(other):
+            return _add(node, layers.convolution, *convolved.args[:-1], other)
+    return None
+
+
+def _row_index(indices: list[Any]) -> fx.Node | None:
+    """The index, if `indices` picks whole rows with a vector."""
+    slot = indices[0].meta["slot"] if len(indices) == 1 else None
+    return indices[0] if slot and len(slot.shape) == 1 and slot.dtype == torch.int64 else None
+
+
+def _gather(node: fx.Node, x: fx.Node, indices: list[Any]) -> fx.Node | None:
+    index = _row_index(indices)
+    return index and _add(node, aten.index_select.default, x, 0, index)
+
+
+def _scatter(node: fx.Node, x: fx.Node, indices: list[Any], values: fx.Node, accumulate: bool = False) -> fx.Node | None:
+    index = _row_index(indices)
+    if not (accumulate and index and _shape(values) == (math.prod(index.meta["slot"].shape), *x.meta["slot"].shape[1:])):
+        return None
+    return _add(node, aten.index_add.default, x, 0, index, values)
+
+
+_Rules = dict[Any, Callable[..., fx.Node | None]]
+_TIDY: _Rules = {aten.detach.default: _same, aten.alias.default: _same, aten.view.default: _view, aten._unsafe_view.default: _view}
+_KERNELS: _Rules = {
+    aten.mm.default: _matrix_product,
+    aten.addmm.default: _addmm,
+    aten.convolution.default: _convolution,
+    operator.getitem: _group_norm,
+    aten.index.Tensor: _gather,
+    aten.index_put.default: _scatter,
+}
+_FUSIONS: _Rules = {aten.silu.default: _silu, aten.add.Tensor: _residual}

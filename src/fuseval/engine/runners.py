@@ -1,0 +1,103 @@
+"""Builds the function that runs rows as a plan says."""
+
+import contextlib
+import functools
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .graphs import MOST_OPS, Graphs
+from .guard import frozen
+from .internals import uncompiled
+from .job import Blocked, Job, Outputs, R, Runner
+from .lanes import lanes, replica
+from .plan import Plan
+from .program import Code, Tracer
+from .swaps import swapped
+from .tape import Role, Tape
+
+Submit = Callable[..., Callable[[], Any]]  # starts function(*args); the result waits for its value
+
+
+@dataclass
+class Kept:
+    """What is costly to build and holds no weights."""
+
+    codes: dict[Any, Code] = field(default_factory=dict)
+    graphs: Graphs | None = None
+
+
+@contextlib.contextmanager
+def setting(job: Job[R], plan: Plan) -> Iterator[Submit]:
+    """The state of the process in which a plan's runner is built and used."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(uncompiled())
+        if plan.autograd == "frozen":
+            stack.enter_context(frozen(job.model))
+        if plan.lanes == 1:
+            yield functools.partial
+        else:
+            pool = stack.enter_context(lanes(plan.lanes, job.halt))
+            yield lambda *call: pool.submit(*call).result
+
+
+@contextlib.contextmanager
+def _modes(job: Job[R], plan: Plan) -> Iterator[None]:
+    """The settings of a model call that belong to its thread."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(job.grad and plan.autograd != "off"))
+        if plan.bf16:
+            # Casts must not be cached: inside the caller's own autocast they would outlive the pass.
+            stack.enter_context(torch.autocast(job.device.type, torch.bfloat16, cache_enabled=False))
+        if plan.kernels and not plan.traced:
+            stack.enter_context(swapped())
+        yield
+
+
+def eager(job: Job[R], plan: Plan, model: Any = None) -> Runner[R]:
+    run = job.runner(job.model if model is None else model)
+
+    def in_modes(rows: R, brief: bool) -> Outputs:
+        with _modes(job, plan):
+            return run(rows, brief)
+
+    return run if plan == Plan() else in_modes
+
+
+def build(job: Job[R], plan: Plan, chunks: Sequence[R], kept: Kept, tolerance: float) -> Runner[R]:
+    """Call this inside `setting`. The runner may be called from `plan.lanes` threads at once."""
+    if plan.graphs:
+        return _graphed(job, plan, chunks[0], kept)
+    if plan.traced:
+        threads = (1 if plan.lanes > 1 else torch.get_num_threads()) * plan.compiled
+        modes = functools.partial(_modes, job, plan)
+        tracer = Tracer(job.device, modes, plan.kernels, threads, tolerance, job.floor, kept.codes)
+        return torch.inference_mode()(job.traced(tracer, chunks, plan.rows is not None))
+    if plan.lanes == 1:
+        return eager(job, plan)
+    idle: queue.SimpleQueue[Runner[R]] = queue.SimpleQueue()
+    for _ in range(plan.lanes):
+        idle.put(eager(job, plan, replica(job.model)))
+
+    def on_a_replica(rows: R, brief: bool) -> Outputs:
+        run = idle.get()
+        try:
+            return run(rows, brief)
+        finally:
+            idle.put(run)
+
+    return on_a_replica
+
+
+def _graphed(job: Job[R], plan: Plan, sample: R, kept: Kept) -> Runner[R]:
+    run, tape = eager(job, plan), Tape([(value, Role.STATE) for value in sample.tensors()])
+    with tape.recording():
+        run(sample, True)
+    if tape.untraceable or len(tape.steps) * job.repeats > MOST_OPS:
+        raise Blocked(tape.untraceable or f"a run has more than {MOST_OPS} ops")
+    graphs = kept.graphs = kept.graphs or Graphs(job.device)
+    graphs.keep_if((tape.steps, [value.data_ptr() for value in tape.weights.values()], job.variant))
+    return lambda rows, brief: graphs.run(lambda inputs: run(rows.with_tensors(inputs), brief), rows.tensors(), brief)

@@ -1,0 +1,97 @@
+"""Finds out, on a single row, whether a model may be called in other ways than the plain one."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+from torch import Tensor
+
+from .guard import generator_states, set_generator_states
+from .job import Blocked, Job, Outputs, R, Runner, discrepancy
+from .snapshot import ABSENT, Snapshot
+from .watch import Poison, Reads, Watch, memory
+
+
+class Unsettled(Blocked):
+    """The model set something up in this call. After a real call it may turn out to be stateless."""
+
+
+@dataclass
+class Screening(Generic[R]):
+    rows: R
+    start: int  # their position in the batch
+    outputs: Outputs  # of a brief plain run
+    ops: list[Any]
+    memory: int  # a generous estimate of the call's peak, in bytes
+    scratch: bool  # the model leaves tensors in attributes, but never reads them again
+    state: Snapshot
+
+
+def screen(job: Job[R], plain: Runner[R], batch: R, whole: bool) -> Screening[R]:
+    """Watch a brief plain run of the batch's cheapest row, or of all of it.
+
+    Raises `Blocked` if the model is random or keeps state. Either way the run leaves no trace.
+    """
+    start = 0 if whole else int(batch.costs.argmin())
+    rows = batch if whole else batch.take(start, start + 1)
+    state, generators = Snapshot(job.model), generator_states(job.device)
+    try:
+        outputs, watch = _watched(plain, rows, Watch())
+        python, numpy = generator_states(job.device)[:2]
+        if python != generators[0] or numpy[2] != generators[1][2] or not np.array_equal(numpy[1], generators[1][1]):
+            raise Blocked("the model draws random numbers (Python or NumPy)")
+        if changes := state.changes():
+            again = Snapshot(job.model)
+            read = _watched(plain, rows, Reads())[1].read
+            unset = [old for old, _ in changes if old is None or old is ABSENT]
+            for old, new in [c for c in changes if not (c[0] is None or c[0] is ABSENT)] + again.changes():
+                if not _scratch(old, new, read):
+                    raise Blocked("the model keeps state between calls")
+            if unset:
+                raise Unsettled("the model keeps state between calls")
+    except BaseException:
+        set_generator_states(generators, job.device)
+        raise
+    finally:
+        state.restore()
+    peak = sum(watch.sizes) if job.grad else 8 * max(watch.sizes, default=0)
+    return Screening(rows, start, outputs, watch.ops, peak, bool(changes), state)
+
+
+def _scratch(old: Any, new: Any, read: set[int]) -> bool:
+    return isinstance(old, Tensor) and isinstance(new, Tensor) and memory(old) not in read
+
+
+def _watched(runner: Runner[R], rows: R, watch: Any) -> tuple[Outputs, Any]:
+    try:
+        with watch:
+            outputs = runner(rows, True)
+    finally:
+        if watch.objection:
+            raise Blocked(watch.objection) from None
+    return outputs, watch
+
+
+def part(outputs: Outputs, expected: Outputs, before: dict[str, int]) -> Outputs:
+    """The stretch of each output that `expected` covers, after `before[name]` entries."""
+    return {name: v[before.get(name, 0) :][: len(expected.get(name, v))] for name, v in outputs.items()}
+
+
+def probe_rows(job: Job[R], plain: Runner[R], seen: Screening[R], tolerance: float, thorough: bool) -> None:
+    """Raise `Blocked` unless a row gives the same outputs between two rows of extreme values as alone.
+
+    A `thorough` probe also tries NaN, and looks at every intermediate result.
+    """
+    row, lengths = seen.rows, {name: len(value) for name, value in seen.outputs.items()}
+    for first, last in [job.poisons, (math.nan, 1.0), (1.0, math.nan)][: 3 if thorough else 1]:
+        rows = row.poisoned(first).merge([row, row.poisoned(last)])
+        careful = first != first or job.device.type != "cpu"
+        with contextlib.ExitStack() as stack:
+            stack.callback(seen.state.restore)
+            outputs = _watched(plain, rows, Poison())[0] if careful else plain(rows, True)
+            if any(not _scratch(old, new, set()) for old, new in seen.state.changes()):
+                raise Blocked("the model keeps state between calls")
+        if discrepancy(part(outputs, seen.outputs, lengths), seen.outputs, job.floor) > tolerance:
+            raise Blocked("the model mixes rows")

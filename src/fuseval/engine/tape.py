@@ -1,0 +1,134 @@
+"""Records one model call as a list of aten ops."""
+
+import contextlib
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .watch import Watch, aten, memory, tensors_in
+
+_HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__", "__format__"}
+
+
+class Role(enum.IntFlag):
+    """What a value depends on, beside the weights."""
+
+    WEIGHTS = 0
+    CONTEXT = 1  # inputs that stay the same over a row's calls
+    TIME = 2
+    STATE = 4  # inputs that change with every call
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A tensor of the call. Those from one `base` share memory."""
+
+    number: int
+    base: int
+    role: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Step(NamedTuple):
+    op: Any
+    args: Any  # with a slot in place of each tensor, as in the other two
+    kwargs: Any
+    result: Any
+
+
+class Tape(Watch):
+    """Two calls with equal `steps` compute the same function of their inputs and `weights`."""
+
+    def __init__(self, inputs: Sequence[tuple[Tensor, Role]]) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.weights: dict[Slot, Tensor] = {}  # every other tensor that the call reads and does not make
+        self.last_write: dict[int, int] = {}  # a base, and the number of slots when it was last written
+        self.untraceable: str | None = None
+        self._count, self._mark = 0, object()
+        self._roles: dict[int, int] = {}  # by base; a write may widen it
+        self._outside: dict[int, Slot] = {id(tensor): self._new(tensor, role) for tensor, role in inputs}
+        self._input_memory = {memory(tensor) for tensor, _ in inputs}
+        self.inputs = [self._outside[id(tensor)] for tensor, _ in inputs]
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with _HostReads(self), self:
+            yield
+
+    def _new(self, tensor: Tensor, role: int, base: int | None = None) -> Slot:
+        self._count += 1
+        slot = Slot(self._count, base or self._count, role, tuple(tensor.shape), tensor.dtype)
+        self._roles.setdefault(slot.base, role)
+        return slot
+
+    def slot(self, tensor: Tensor) -> Slot:
+        # Values are marked rather than held, so that recording needs no more memory than the call.
+        mark, slot = vars(tensor).get("_fuseval_slot", (None, None))
+        if mark is self._mark:
+            return slot
+        if id(tensor) not in self._outside:
+            if memory(tensor) and (memory(tensor) in self.made or memory(tensor) in self._input_memory):
+                self.untraceable = "the model makes a view that torch's dispatcher does not see"
+            self._outside[id(tensor)] = self._new(tensor, Role.WEIGHTS)
+            self.weights[self._outside[id(tensor)]] = tensor
+        return self._outside[id(tensor)]
+
+    def role(self, values: Any) -> int:
+        role = 0
+        for tensor in tensors_in(values):
+            slot = self.slot(tensor)
+            role |= slot.role | self._roles[slot.base]
+        return role
+
+    def _slots(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.slot(value)
+        return [self._slots(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
+        if op is aten.lift_fresh.default:  # torch.tensor(...): a constant, copied in case it is written to
+            constant = self._new(result, Role.WEIGHTS)
+            self.weights[constant] = result.clone()
+            vars(result)["_fuseval_slot"] = self._mark, self._new(result, Role.WEIGHTS)
+            self.steps.append(Step(aten.clone.default, [constant], {}, self.slot(result)))
+            return
+        sources = list(tensors_in([*args, *kwargs.values()]))
+        step = op, self._slots(args), {name: self._slots(value) for name, value in kwargs.items()}
+        role = self.role(sources)
+        if role and _reads_values(op, args):
+            self.untraceable = f"the model reads a value on the host ({op})"
+        bases = {memory(tensor): self.slot(tensor).base for tensor in sources if tensor.numel()}
+        for tensor in written:
+            self.last_write[self.slot(tensor).base] = self._count
+            self._roles[self.slot(tensor).base] |= role
+        for tensor in tensors_in(result):
+            if id(tensor) not in self._outside:
+                vars(tensor)["_fuseval_slot"] = self._mark, self._new(tensor, role, bases.get(memory(tensor)))
+        self.steps.append(Step(*step, self._slots(result)))
+
+
+def _reads_values(op: Any, args: Any) -> bool:
+    """Whether the op hands a value, or a shape that depends on values, to Python."""
+    if op is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+class _HostReads(TorchFunctionMode):
+    """Sees the reads that bypass the dispatcher."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _HOST_READS and self.tape.role(args[0]):
+            self.tape.untraceable = f"the model reads a value on the host ({name})"
+        return function(*args, **kwargs or {})

@@ -1,0 +1,115 @@
+"""Watches the aten ops of a model call for behaviour that rules levers out."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .internals import DispatchMode, schema_arguments
+from .job import Blocked
+
+aten = torch.ops.aten
+
+
+def tensors_in(values: Any) -> Iterator[Tensor]:
+    """The tensors among an op's arguments or results."""
+    for value in values if isinstance(values, list | tuple) else (values,):
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+def memory(tensor: Tensor) -> int:
+    """Equal for tensors that are views of each other; 0 for those that own none."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+@functools.cache
+def _traits(op: Any) -> tuple[bool, bool, list[tuple[str, Any, bool]] | None]:
+    """Whether the op allocates its result, whether it may draw, and its arguments if it may draw or write."""
+    arguments, draws = schema_arguments(op), torch.Tag.nondeterministic_seeded in op.tags
+    writes = any(written for _, _, written in arguments)
+    allocates = op is aten.lift_fresh.default or not (op.is_view or writes or op is aten._unsafe_view.default)
+    return allocates, draws, arguments if draws or writes or "batch_norm" in op.name() else None
+
+
+class Watch(DispatchMode):
+    """Stops the call before it draws a random number or writes to a tensor that it did not make."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[Any] = []
+        self.made: set[int] = {0}  # memory allocated during the call
+        self.sizes: list[int] = []
+        self.objection: str | None = None  # kept, because the model may swallow or rewrap the exception
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        allocates, draws, arguments = _traits(op)
+        written = [] if arguments is None else self._vet(op, draws, arguments, args, kwargs)
+        result = op(*args, **kwargs)
+        self.ops.append(op)
+        if allocates:
+            for tensor in tensors_in(result):
+                self.made.add(memory(tensor))
+                self.sizes.append(tensor.numel() * tensor.element_size())
+        self.saw(op, args, kwargs, result, written)
+        return result
+
+    def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
+        """Called after each op."""
+
+    def object(self, reason: str) -> None:
+        self.objection = self.objection or reason
+        raise Blocked(reason)
+
+    def _vet(self, op: Any, draws: bool, arguments: list[tuple[str, Any, bool]], args: Any, kwargs: Any) -> list[Tensor]:
+        given = {name: args[i] if i < len(args) else kwargs.get(name, default) for i, (name, default, _) in enumerate(arguments)}
+        switches = (given.get(name) for name in ("train", "training", "dropout", "dropout_p"))
+        active = not any(switch is not None and not switch for switch in switches)
+        if draws and active:
+            self.object(f"the model draws random numbers ({op})")
+        # Batch norm updates its running statistics, though its schema does not say so.
+        names = [name for name, _, written in arguments if written or name.startswith("running_")]
+        written = list(tensors_in([given[name] for name in names])) if active else []
+        if any(memory(tensor) not in self.made for tensor in written):
+            self.object(f"the model writes to a tensor that outlives the call ({op})")
+        return written
+
+
+class Reads(Watch):
+    """Also notes the memory that the call reads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.read: set[int] = set()
+
+    def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
+        self.read.update(map(memory, tensors_in([*args, *kwargs.values()])))
+
+
+def _all_nan(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and bool(tensor.isnan().all())
+
+
+class Poison(Watch):
+    """For a call in which some rows hold extreme values.
+
+    A value that is NaN throughout has been reduced over all rows, whether or not it reaches the
+    output at these weights and this time.
+    """
+
+    def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
+        source = next(tensors_in(args), None)
+        for tensor in tensors_in(result):
+            if source is None or not source.is_floating_point() or op.is_view or "empty" in op.name():
+                continue
+            if tensor.is_floating_point():
+                if _all_nan(tensor) and op is not aten.full_like.default and not any(map(_all_nan, tensors_in(args))):
+                    self.object(f"the model mixes rows ({op})")
+            elif op is aten._to_copy.default and not tensor.is_cpu and not source.abs().max() < 2**15:
+                # As an index, it would trip an assertion on the device, from which no process recovers.
+                self.object("the model turns its input into indices, so it can't be probed on a GPU")

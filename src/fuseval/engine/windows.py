@@ -1,0 +1,65 @@
+"""Reads a bounded stretch of batches ahead, and cuts it into the rows of one call each."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+import torch
+
+from .job import Outputs, R
+
+WINDOW_BYTES = 8 << 20
+
+
+@dataclass
+class Window(Generic[R]):
+    """Consecutive batches of one layout."""
+
+    batches: list[R]
+    end: str  # "data", "layout" or "memory": what there was no more of
+
+    @functools.cached_property
+    def merged(self) -> R:
+        return self.batches[0].merge(self.batches[1:]) if len(self.batches) > 1 else self.batches[0]
+
+    @functools.cached_property
+    def cost(self) -> int:
+        return sum(int(batch.costs.sum()) for batch in self.batches)
+
+    def balanced(self, rows: int | None, lanes: int) -> int | None:
+        """The cost per call, up to `rows`, that gives each lane the same number of calls."""
+        if rows is None:
+            return None
+        calls = lanes * -(-self.cost // (lanes * rows))
+        # Rows are whole, so a call falls short of its cost by half a row on average.
+        costs = self.merged.costs
+        return -(-self.cost // calls) + (0 if costs.min() == costs.max() else int(costs.mean()))
+
+    def chunks(self, rows: int | None, limit: int | None = None) -> list[R]:
+        """Runs of rows that cost at most `rows` (but hold at least one); or the batches as they came."""
+        if rows is None or self.batches[0].layout is None:
+            return self.batches[:limit]
+        ends, cuts = np.cumsum(self.merged.costs), [0]
+        while cuts[-1] < len(ends) and len(cuts) - 1 != limit:
+            done = ends[cuts[-1] - 1] if cuts[-1] else 0
+            cuts.append(max(cuts[-1] + 1, int(ends.searchsorted(done + rows, "right"))))
+        return [self.merged.take(start, stop) for start, stop in zip(cuts, cuts[1:], strict=False)]
+
+
+def windows(batches: Iterator[R]) -> Iterator[Window[R]]:
+    held: list[R] = []
+    size = 0
+    for batch in batches:
+        if held and (size >= WINDOW_BYTES or batch.layout is None or batch.layout != held[0].layout):
+            yield Window(held, "memory" if batch.layout == held[0].layout else "layout")
+            held, size = [], 0
+        held.append(batch)
+        size += sum(value.nbytes + 512 for value in batch.tensors())
+    if held:
+        yield Window(held, "data")
+
+
+def concatenated(parts: list[Outputs]) -> Outputs:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

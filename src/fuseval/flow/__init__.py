@@ -1,0 +1,1 @@
+"""Validation of flow-matching models: integrate, denormalize, score."""

@@ -1,0 +1,111 @@
+"""Gathers the statistics of a pass, batch by batch, and makes its metrics and its report."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.ledger import Columns, Ledger, joined
+from ..engine.source import NoBatches, delivered
+from ..report import Measure, Report
+from .metrics import EPSILON, Sums
+from .scorer import MOST_PLANES, Scorer, on_host, weighted_mean
+
+
+class Truth(NamedTuple):
+    """What a batch's members are compared with."""
+
+    number: int
+    indices: Sequence[int]
+    target: Tensor
+    mask: Tensor | None
+
+
+class Tally:
+    def __init__(self, scorer: Scorer, keep_worst: int) -> None:
+        self.scorer, self.keep_worst, self.ledger = scorer, keep_worst, Ledger()
+        self.batches: list[tuple[int, Sequence[int]]] = []
+        self.worst: Columns = {}
+        self.shape: torch.Size | None = None
+
+    def add(self, members: Tensor, truth: Truth) -> None:
+        columns = self.scorer.measure(members, truth.target, truth.mask)
+        shape = columns["field"].shape[1:]
+        self.shape = self.shape or shape
+        if shape != self.shape:
+            raise ValueError(
+                f"the target of batch {truth.number}, of shape {tuple(truth.target.shape)}, differs from earlier ones in "
+                "its channels or its number of axes."
+            )
+        for name, column in columns.items():
+            self.ledger.add(name, column)
+        self.batches.append((truth.number, truth.indices))
+        if self.keep_worst:
+            self._keep(members, truth)
+
+    def _keep(self, members: Tensor, truth: Truth) -> None:
+        members, target = self.scorer.physical(members, truth.target)
+        new = {"prediction": members.mean(0), "target": target.to(members.dtype)}
+        new |= {"spread": members.std(0)} if len(members) > 1 else {}
+        hidden = torch.zeros_like(target, dtype=torch.bool) if truth.mask is None else ~truth.mask
+        error, size = (v.masked_fill(hidden, 0).reshape(len(v), -1).norm(dim=1) for v in (new["prediction"] - target, new["target"]))
+        new = {name: value.masked_fill(hidden, torch.nan) for name, value in new.items()}
+        new |= {"error": error / size.clamp(min=EPSILON), "index": delivered(torch.tensor(truth.indices), target.device)}
+        if not self.worst or self.worst["target"].shape[1:] == target.shape[1:]:
+            both = {name: torch.cat([self.worst.get(name, value[:0]), value]) for name, value in new.items()}
+            chosen = both["error"].topk(min(self.keep_worst, len(both["error"]))).indices
+            self.worst = {name: value[chosen] for name, value in both.items()}
+
+    def close(self) -> Columns:
+        """This rank's share of the pass, on the host."""
+        if self.batches:
+            numbers, indices = zip(*self.batches, strict=True)
+            self.ledger.add("batch", torch.from_numpy(np.repeat(numbers, list(map(len, indices)))))
+            self.ledger.add("index", torch.from_numpy(np.concatenate(indices)))
+        for name, value in self.worst.items():
+            self.ledger.add(f"worst/{name}", value)
+        return self.ledger.close()
+
+
+@np.errstate(all="ignore")
+def summarise(shares: Sequence[Columns], scorer: Scorer, members: int, average: str, keep_worst: int) -> Report:
+    """The report of a pass from its ranks' shares."""
+    columns = on_host(shares[0] if len(shares) == 1 else joined(shares))
+    if "batch" not in columns:
+        raise NoBatches("Validation loader produced only empty batches.")
+    worst = {name.removeprefix("worst/"): columns.pop(name) for name in list(columns) if name.startswith("worst/")}
+    pooled = {name: columns.pop(name).sum(0) for name in ("ranks", "covered") if name in columns}
+    if len(shares) > 1:
+        order = np.argsort(columns["batch"], kind="stable")
+        columns = {name: column[order] for name, column in columns.items()}
+    sums, batch = Sums(columns), columns["batch"]
+    scored = np.sign(sums.all.points)
+    weights = scored / np.bincount(batch, scored).clip(1)[batch] if average == "batch" else scored
+
+    measures = scorer.measures(sums, members, weights)
+    values = {name: measure.value() for name, measure in measures.items()}
+    if members > 1:
+        values |= {f"mean_{name}": values[name] for name in measures if name not in scorer.of_ensemble}
+        # flowpde's definition: each batch's mean spread over its mean |target|.
+        spread, size, points = (np.bincount(batch, v)[batch] for v in (sums.members.spread, sums.all.target_absolute, sums.all.points))
+        terms = spread / np.maximum(size, EPSILON * points.clip(1)) * weights, weights
+        measures["sample_spread"] = Measure(weighted_mean, terms, additive=False)
+        values["sample_spread"] = measures["sample_spread"].value()
+
+    report = Report(values, measures, columns["index"])
+    planes = columns["field"].shape[1]
+    names = scorer.fields or [f"channel {plane}" for plane in range(planes)] * (planes <= MOST_PLANES)
+    if len(names) > 1:
+        width = planes // len(names)
+        parts = (scorer.measures(Sums(columns, slice(i * width, (i + 1) * width)), members, weights) for i in range(len(names)))
+        report.breakdowns["field"] = {n: {m: v.value() for m, v in part.items()} for n, part in zip(names, parts, strict=True)}
+    if pooled:
+        points = pooled["ranks"].sum() + 0 * columns["l1_error"].sum()  # the zero carries a NaN over
+        report.calibration["rank_histogram"] = (pooled["ranks"] / points).tolist()
+        report.calibration |= {"nominal": [i / 10 for i in range(1, 10)], "empirical": (pooled["covered"] / points).tolist()}
+    if worst:
+        chosen = np.argsort(-np.nan_to_num(worst.pop("error"), nan=np.inf), kind="stable")[:keep_worst]
+        report.fields = {name: value[chosen] for name, value in worst.items()}
+    return report

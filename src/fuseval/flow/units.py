@@ -1,0 +1,94 @@
+"""The way from a model's normalized values back to physical units."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine.source import delivered
+from ..ops import denormalize
+from .stock import is_stock
+
+
+@dataclass(frozen=True)
+class Units:
+    """An affine map with a scale and a shift per field, which the kernels apply as they read; or any function."""
+
+    scale: tuple[float, ...] = ()
+    shift: tuple[float, ...] = ()
+    function: Callable[[Tensor], Tensor] | None = None
+    per_channel: bool = False  # the map has a value for each channel, or one for all
+
+    def maps(self, planes: int, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
+        """The scale and the shift of each of `planes` equal parts of the channels."""
+        return _maps(self.scale, self.shift, planes, device) if self.scale else (None, None)
+
+    def check(self, channels: int) -> None:
+        if self.per_channel and len(self.scale) not in (1, channels):
+            raise ValueError(f"the normalizer has {len(self.scale)} means for a target of {channels} channels.")
+
+    def physical(self, x: Tensor) -> Tensor:
+        """Denormalize `(B, C, *grid)` fields."""
+        if self.function is not None:
+            out = self.function(x.clone())  # it may work in place
+            if out.shape != x.shape:
+                raise ValueError(f"denormalization turned shape {tuple(x.shape)} into {tuple(out.shape)}.")
+            return out
+        scale, shift = self.maps(len(self.scale), x.device)
+        if scale is None or shift is None:
+            return x
+        return denormalize(x.reshape(len(x), len(scale), -1), scale, shift).view(x.shape)
+
+
+@functools.lru_cache(16)
+@torch.inference_mode(False)
+def _maps(scale: tuple[float, ...], shift: tuple[float, ...], planes: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    both = torch.tensor([scale, shift], dtype=torch.float64, device="cpu").repeat_interleave(planes // len(scale), 1)
+    both = both if device.type == "mps" else delivered(both, device)
+    return both[0], both[1]
+
+
+def units_of(normalizer: Any, fields: Sequence[str] | None, function: Callable[[Tensor], Tensor] | None) -> Units:
+    """Read any of the forms that `normalizer=` and `denormalize=` take."""
+    if normalizer is None:
+        return Units(function=function)
+    if function is not None:
+        raise ValueError("pass either normalizer= or denormalize=, not both.")
+    if hasattr(normalizer, "denormalize_channels"):
+        if not fields:
+            raise ValueError("target_fields is required with this normalizer: name the target's fields in channel order.")
+        if not is_stock(normalizer, "FieldNormalizer", "denormalize", "denormalize_channels"):
+            return Units(function=functools.partial(normalizer.denormalize_channels, fields))
+        if unknown := [name for name in fields if name not in normalizer.stats]:
+            known = ", ".join(map(repr, normalizer.stats))
+            warnings.warn(f"the normalizer knows {known}, so it leaves {', '.join(map(repr, unknown))} as it is.", stacklevel=4)
+        stats = [normalizer.stats.get(name, {"std": 1.0, "mean": 0.0}) for name in fields]
+        return Units(tuple(s["std"] for s in stats), tuple(s["mean"] for s in stats))
+    if hasattr(normalizer, "inverse_transform"):
+        return Units(function=normalizer.inverse_transform)
+    if isinstance(normalizer, Mapping) and {"mean", "std"} <= normalizer.keys():
+        return _per_channel(normalizer["mean"], normalizer["std"])
+    if isinstance(normalizer, tuple | list) and len(normalizer) == 2:
+        return _per_channel(*normalizer)
+    if not callable(getattr(normalizer, "mean", callable)) and hasattr(normalizer, "std"):
+        return _per_channel(normalizer.mean, normalizer.std)
+    raise TypeError(
+        f"normalizer is a {type(normalizer).__name__}; expected flowpde's FieldNormalizer, per-channel mean and std, or "
+        "an object with inverse_transform. Pass a function that maps back to physical units as denormalize=."
+    )
+
+
+def _per_channel(mean: Any, std: Any) -> Units:
+    values = [torch.as_tensor(v.cpu() if isinstance(v, Tensor) else v, dtype=torch.float64) for v in (std, mean)]
+    sizes = {v.numel() for v in values} - {1}
+    if len(sizes) > 1 or any(v.squeeze().dim() > 1 or v.shape[2:].numel() > 1 for v in values):
+        raise ValueError(
+            f"mean and std have shapes {tuple(values[1].shape)} and {tuple(values[0].shape)}; expected a value per "
+            "channel. Pass any other map as denormalize=."
+        )
+    scale, shift = (tuple(v.flatten().expand(max(sizes, default=1)).tolist()) for v in values)
+    return Units(scale, shift, per_channel=True)

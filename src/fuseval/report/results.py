@@ -1,0 +1,176 @@
+"""What a pass found: the report, a comparison of two, and a sweep over solvers."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .measure import Measure, jackknife
+from .tables import Table, Tabular, as_csv, as_json, saved
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Path = str | os.PathLike[str] | None
+
+
+@dataclass(repr=False, eq=False)
+class Report(Tabular):
+    """The details of one pass.
+
+    Attributes:
+        metrics: what the call returned.
+        indices: each sample's or structure's index in the data set, in the order of the pass.
+        breakdowns: `{"field" | "group" | "element": {name: {metric: value}}}`.
+        counts: per target, how many labels were `scored` and `skipped`.
+        calibration: for an ensemble, `rank_histogram` and the reliability curve (`nominal`, `empirical`).
+        residual_energies: the per-element energies fitted under `fit_residual=True`.
+        pairs: per target, the predictions and labels, if they were kept.
+        fields: the worst samples' `index`, `target`, `prediction` and `spread`, if they were kept.
+    """
+
+    metrics: dict[str, float]
+    measures: dict[str, Measure]
+    indices: np.ndarray
+    breakdowns: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    calibration: dict[str, list[float]] = field(default_factory=dict)
+    residual_energies: dict[str, float] = field(default_factory=dict)
+    pairs: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    fields: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @cached_property
+    def standard_errors(self) -> dict[str, float]:
+        """Jackknife errors over samples or structures; NaN for a maximum, a percentile and the like."""
+        return {name: jackknife(measure.leave_one_out(measure.scored)) for name, measure in self.measures.items()}
+
+    @cached_property
+    def per_sample(self) -> dict[str, np.ndarray]:
+        """Each metric for each sample alone, aligned with `indices`; NaN where nothing was scored."""
+        values = {name: measure.per_sample() for name, measure in self.measures.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def worst(self, count: int = 5, metric: str | None = None) -> list[tuple[int, float]]:
+        """The data set indices and values of the samples that are largest in size; NaN predictions first."""
+        metric = metric or next(iter(self.per_sample), "")
+        if metric not in self.per_sample:
+            raise ValueError(f"{metric!r} has no value per sample; these have: {', '.join(self.per_sample)}.")
+        scored = self.measures[metric].scored
+        values, indices = self.per_sample[metric][scored], self.indices[scored]
+        order = np.argsort(-np.nan_to_num(abs(values), nan=np.inf), kind="stable")[:count]
+        return list(zip(indices[order].tolist(), values[order].tolist(), strict=True))
+
+    @np.errstate(all="ignore")
+    def compare(self, other: "Report", confidence: float = 0.95) -> "Comparison":
+        """This report minus `other`, paired by sample, with normal confidence intervals."""
+        if not 0 < confidence < 1:
+            raise ValueError(f"confidence is {confidence}; expected a fraction, such as 0.95.")
+        mine, theirs = np.argsort(self.indices, kind="stable"), np.argsort(other.indices, kind="stable")
+        if not np.array_equal(self.indices[mine], other.indices[theirs]):
+            raise ValueError(
+                f"the reports cover different samples ({len(mine)} and {len(theirs)}), so they can't be paired."
+            )
+        width, rows = NormalDist().inv_cdf(0.5 + confidence / 2), Comparison()
+        for name in (name for name in self.measures if name in other.measures):
+            a, b = self.measures[name], other.measures[name]
+            error = math.nan
+            if a.additive and b.additive:
+                either = a.scored[mine] | b.scored[theirs]
+                error = jackknife(a.leave_one_out(mine[either]) - b.leave_one_out(theirs[either]))
+            gap = self.metrics[name] - other.metrics[name]
+            rows[name] = Difference(gap, gap - width * error, gap + width * error)
+        if not rows:
+            raise ValueError("the reports have no metric in common.")
+        return rows
+
+    def tables(self) -> list[Table]:
+        errors = {name: None if math.isnan(e) else float(f"{e:.2g}") for name, e in self.standard_errors.items()}
+        tables: list[Table] = [[("metric", "value", "std. error"), *((n, self.metrics[n], e) for n, e in errors.items())]]
+        for kind, parts in self.breakdowns.items():
+            names = [name for name in self.measures if any(name in part for part in parts.values())]
+            tables.append([(kind, *names), *((label, *map(part.get, names)) for label, part in parts.items())])
+        if self.counts:
+            tables.append([("labels", "scored", "skipped"), *((t, c["scored"], c["skipped"]) for t, c in self.counts.items())])
+        if self.residual_energies:
+            tables.append([("element", "residual energy"), *self.residual_energies.items()])
+        if self.per_sample:
+            tables.append([("worst index", next(iter(self.per_sample))), *self.worst()])
+        return tables
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the kept pairs and fields, as plain Python values."""
+        return {
+            "metrics": dict(self.metrics),
+            "standard_errors": dict(self.standard_errors),
+            "breakdowns": self.breakdowns,
+            "counts": self.counts,
+            "calibration": self.calibration,
+            "residual_energies": self.residual_energies,
+            "worst": {name: [{"index": i, "value": v} for i, v in self.worst(metric=name)] for name in self.per_sample},
+            "per_sample": {"index": self.indices.tolist()} | {n: v.tolist() for n, v in self.per_sample.items()},
+        }
+
+    def to_json(self, path: Path = None) -> str:
+        """`to_dict()` as JSON, with null for NaN and infinity. Also written to `path`, if given."""
+        return saved(as_json(self.to_dict()), path)
+
+    def to_csv(self, path: Path = None, per_sample: bool = False) -> str:
+        """A row per metric and breakdown, or a row per sample. Also written to `path`, if given."""
+        rows: list[Any] = [("breakdown", "name", "metric", "value", "standard_error")]
+        if per_sample:
+            columns = {"index": self.indices} | self.per_sample
+            rows = [tuple(columns), *zip(*(column.tolist() for column in columns.values()), strict=True)]
+        else:
+            rows += [("all", "", name, self.metrics[name], error) for name, error in self.standard_errors.items()]
+            for kind, parts in self.breakdowns.items():
+                rows += [(kind, label, *item, None) for label, part in parts.items() for item in part.items()]
+        return saved(as_csv(rows), path)
+
+    def plot(self, path: Path = None, kind: str | None = None) -> "Figure":
+        """Draw what the report holds, or one `kind`: "fields", "parity", "calibration" or "errors"."""
+        from .plots import report_figure
+
+        return report_figure(self, kind, path)
+
+
+class Difference(NamedTuple):
+    difference: float
+    low: float
+    high: float
+
+    @property
+    def significant(self) -> bool:
+        """Whether the interval leaves out zero."""
+        return self.low > 0 or self.high < 0
+
+
+class Comparison(Tabular, dict[str, Difference]):
+    """The paired difference in each metric that two reports share."""
+
+    def tables(self) -> list[Table]:
+        verdicts = {name: ("lower" if row.high < 0 else "higher") if row.significant else "unclear" for name, row in self.items()}
+        return [[("metric", *Difference._fields, "this one is"), *((n, *row, verdicts[n]) for n, row in self.items())]]
+
+
+class Sweep(Tabular, list[dict[str, Any]]):
+    """A row per setting: `solver`, `n_steps`, `model_calls` per sample, and the metrics."""
+
+    def tables(self) -> list[Table]:
+        return [[tuple(self[0]), *(tuple(row.values()) for row in self)]]
+
+    def cheapest(self, within: float = 0.05, metric: str | None = None) -> Mapping[str, Any]:
+        """The row with the fewest model calls whose metric is at most `1 + within` times the lowest."""
+        name = metric or list(self[0])[3]
+        limit = (1 + within) * np.nanmin([row[name] for row in self])
+        return min((row for row in self if row[name] <= limit), key=lambda row: row["model_calls"])
+
+    def plot(self, path: Path = None, metric: str | None = None) -> "Figure":
+        """Draw the error against the model calls, a line per solver."""
+        from .plots import sweep_figure
+
+        return sweep_figure(self, metric or list(self[0])[3], path)
