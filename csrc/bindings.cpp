@@ -15,4 +15,5 @@ PYBIND11_MODULE(FUSEVAL_MODULE, module) {
   KERNEL(pack_filters);
   KERNEL(convolution);
   KERNEL(group_norm);
+  KERNEL(row_program);
 }

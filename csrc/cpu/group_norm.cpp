@@ -1,22 +1,7 @@
 // Channels-last group normalisation, with the addition before it and the SiLU after it.
-#include "cpu/machine.h"
+#include "cpu/exponential.h"
 
 namespace fuseval::cpu {
-namespace {
-
-// x / (1 + e⁻ˣ), with e⁻ˣ = 2ⁿ eʳ, |r| ≤ ln 2 / 2, and eʳ from its Taylor series.
-inline Floats silu_of(Floats x) {
-  const Floats limit = Floats{} + 87, shifter = Floats{} + 0x1.8p23f;
-  const Floats clamped = larger(-limit, -larger(-limit, x));
-  const Floats rounded = clamped * 1.44269504f + shifter, n = rounded - shifter;
-  const Floats r = (clamped - n * 0.693359375f) + n * 2.12194440e-4f;
-  Floats series = Floats{} + 1.f / 5040;
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
-  const Integers exponent = (bit_cast<Integers>(rounded) & 0x1ff) + 127;
-  return x / (1 + series * bit_cast<Floats>(exponent << 23));
-}
-
-}  // namespace
 
 void group_norm(Out<float> out, In<float> x, In<float> offset, In<float> weight, In<float> bias, Index samples,
                 Index points, Index channels, Index groups, double epsilon, bool silu) {
@@ -67,7 +52,7 @@ void group_norm(Out<float> out, In<float> x, In<float> offset, In<float> weight,
         const Index left = size - at - c;
         const Floats y = (load<Floats>(in + at + c, left) - load<Floats>(centre + c)) * load<Floats>(gain + c) +
                          load<Floats>(lift + c);
-        store(to + at + c, silu ? silu_of(y) : y, left);
+        store(to + at + c, silu ? y / (1 + exponential(-y)) : y, left);
       }
     }
   });

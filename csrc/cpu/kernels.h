@@ -41,4 +41,8 @@ void convolution(Out<float> out, In<float> x, In<float> packed, In<float> bias, 
 void group_norm(Out<float> out, In<float> x, In<float> offset, In<float> weight, In<float> bias, Index samples,
                 Index points, Index channels, Index groups, double epsilon, bool silu);
 
+// Returns false if an index is out of range.
+bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<float>>& tensors, Out<float> saved,
+                 Index slots, Index rows, Index cells);
+
 }  // namespace fuseval::cpu

@@ -20,6 +20,7 @@ constexpr int vector_bytes = 16;
 typedef float Floats __attribute__((vector_size(vector_bytes)));
 typedef double Doubles __attribute__((vector_size(vector_bytes)));
 typedef std::int32_t Integers __attribute__((vector_size(vector_bytes)));
+typedef std::uint32_t Bits __attribute__((vector_size(vector_bytes)));
 constexpr Index float_lanes = vector_bytes / 4, double_lanes = vector_bytes / 8;
 
 // Loads and stores take the first `count` lanes, if there are fewer than a vector holds.

@@ -1,5 +1,7 @@
 """A potential's forward pass as the engine sees it."""
 
+import itertools
+import math
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,8 +21,13 @@ if TYPE_CHECKING:
     from ..engine.program import Tracer
 
 
+def _prime_from(least: int) -> int:
+    """A size that no feature axis is likely to be a multiple of."""
+    return next(n for n in itertools.count(max(least, 131)) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+
+
 class Prediction:
-    unit, grad, repeats, regroups_untraced = "atoms and edges", True, 1.0, True
+    unit, grad, repeats, regroups_untraced, fuses = "atoms and edges", True, 1.0, True, True
     obstacle, most_batches, variant = None, None, None
     poisons = 30.0, 0.1  # atoms far apart, and atoms nearly on top of each other
     floor = 0.1  # the forces in a perfect crystal are rounding errors
@@ -50,11 +57,13 @@ class Prediction:
 
     def traced(self, tracer: "Tracer", chunks: Sequence[Structures], pad: bool) -> Runner[Structures]:
         shapes = [chunk.shape for chunk in chunks if chunk.shape is not None]
-        if not pad or any(isinstance(value, list | dict) for value in chunks[0].fields.values()):
+        if not pad:
             raise Blocked("these batches can't be padded to one shape")
         structures = max(len(shape.atoms) for shape in shapes) * 5 // 4 + 2
-        atoms = max(int(shape.atoms.sum()) for shape in shapes) * 9 // 8 + structures + 1
-        size, layout = (structures, atoms, max(int(shape.edges.sum()) for shape in shapes)), chunks[0].layout
+        atoms = _prime_from(max(int(shape.atoms.sum()) for shape in shapes) * 17 // 16 + structures + 1)
+        edges = max(int(shape.edges.sum()) for shape in shapes)
+        edges = edges and _prime_from(edges + (_prime_from(edges) == atoms) * atoms)
+        size, layout = (structures, atoms, edges), chunks[0].layout
 
         def trimmed(outputs: Outputs, chunk: Structures) -> Outputs:
             lengths = chunk.size
@@ -63,12 +72,14 @@ class Prediction:
         example = chunks[0].padded(*size)
         if example is None:
             raise Blocked("the first structures have no edges")
+        # A recording would freeze what it read from a list or a dict, so the model must do without them.
+        example.fields.update({name: None for name, value in example.fields.items() if isinstance(value, list | dict)})
         names = [name for name, value in example.fields.items() if isinstance(value, Tensor)]
-        program = tracer(lambda: self._call(self.model, example), example.tensors(), compare=lambda o: trimmed(o, chunks[0]))
-        call = program.given(())
+        program = tracer(lambda: self._call(self.model, example), example.tensors(), row_counts=[n for n in (edges, atoms) if n], compare=lambda o: trimmed(o, chunks[0]))
+        call, needed = program.given(()), {names[position] for position in program.used}
 
         def run(chunk: Structures, brief: bool) -> Outputs:
-            if chunk.layout == layout and (padded := chunk.padded(*size)):
+            if chunk.layout == layout and (padded := chunk.padded(*size, needed)):
                 return trimmed(call([padded.fields[name] for name in names], 0.0), chunk)
             if chunk.layout != layout or (count := chunk.size[0]) == 1:
                 raise Unfit

@@ -1,7 +1,7 @@
 """A batch of structures that can be merged with others, split and padded, whatever its framework."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -104,10 +104,11 @@ class Structures:
                 fields[name] = torch.cat(values) if isinstance(values[0], Tensor) else [v for value in values for v in value]
         return self._with(fields, *(np.concatenate(column) for column in list(zip(*shapes, strict=True))[:2]))
 
-    def padded(self, structures: int, atoms: int, edges: int) -> "Structures | None":
+    def padded(self, structures: int, atoms: int, edges: int, only: Container[str] | None = None) -> "Structures | None":
         """With dummy structures that bring the batch to this size; None if they can't.
 
-        The first dummy is the batch's first edge, many times over; the others are single atoms.
+        The first dummy is the batch's first edge, many times over; the others are single atoms. Fields
+        that are not in `only` are left as they are.
         """
         assert self.shape is not None
         own_atoms, own_edges, kinds = self.shape
@@ -120,6 +121,8 @@ class Structures:
         fields = {}
         for name, kind in kinds.items():
             value = self.fields[name]
+            if not isinstance(value, Tensor) or not (only is None or name in only):
+                continue
             if kind == "edges":
                 pair = torch.arange(atoms - more[1], atoms - more[1] + 2, device=value.device, dtype=value.dtype)
                 fields[name] = torch.cat([value, pair[:, None].expand(2, more[2])], 1)

@@ -23,6 +23,9 @@ def lanes(count: int, halt: threading.Event) -> Iterator[ThreadPoolExecutor]:
         torch.set_num_threads(1)
         started.wait()
 
+    # glibc returns freed memory to the system until it has seen a large block freed. Without this, a lane
+    # spends a third of its time faulting the same pages in again.
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
     pool = ThreadPoolExecutor(count, "fuseval-lane")
     try:
         try:

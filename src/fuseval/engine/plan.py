@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .job import Blocked
 
 CLEARLY_FASTER = 1.05
+_IN_FUSION = "fusion includes it"
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Plan:
     autograd: str = "on"  # "frozen": not for parameters; "off"
     traced: bool = False
     kernels: bool = False
+    fused: bool = False
     lanes: int = 1
     rows: int | None = None  # the cost of the rows in one call; None keeps the loader's batches
     compiled: bool = False
@@ -30,6 +32,7 @@ class Situation:
     device: str
     threads: int
     kernels: bool  # whether the C++ kernels may be used
+    fuses: bool
     grad: bool
     regroups_untraced: bool
     unit: str
@@ -70,19 +73,29 @@ def _split(best: Callable[[], Plan], at: Situation) -> Proposals:
         yield replace(best(), rows=at.start), f"{at.start} {at.unit} a call"
 
 
+def _fusion(best: Callable[[], Plan], at: Situation) -> Proposals:
+    _require(at.fuses and at.kernels and not best().bf16, "it serves graph models in float32 on the C++ back end")
+    _require(at.uniform and not at.mixes, at.mixes or "the batches differ in their fields or shapes")
+    plan = replace(best(), traced=True, kernels=True, fused=True, rows=best().rows or at.start)
+    yield plan, "the work on edges and on atoms runs tile by tile in a few kernels"
+
+
 def _autograd(best: Callable[[], Plan], at: Situation) -> Proposals:
+    _require(not best().fused, _IN_FUSION)
     _require(at.grad, "the call runs without it")
     yield replace(best(), autograd="frozen"), "parameters are frozen"
     yield replace(best(), autograd="off"), "the targets need no backward pass"
 
 
 def _tracing(best: Callable[[], Plan], at: Situation) -> Proposals:
+    _require(not best().fused, _IN_FUSION)
     _require(at.uniform, "the batches differ in their fields or shapes")
     rows = None if at.mixes else best().rows or at.start
     yield replace(best(), traced=True, rows=rows), "recorded once a pass; what does not change is hoisted"
 
 
 def _kernels(best: Callable[[], Plan], at: Situation) -> Proposals:
+    _require(not best().fused, _IN_FUSION)
     _require(at.kernels, "they need the C++ back end")
     yield replace(best(), kernels=True), "packed matrix products, Winograd convolutions, row gathers"
 
@@ -90,7 +103,9 @@ def _kernels(best: Callable[[], Plan], at: Situation) -> Proposals:
 def _lanes(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(at.device == "cpu" and at.threads > 1, "they need a CPU with several threads")
     _require(best().traced or not at.scratch, "the model keeps intermediate results between calls")
-    rows = max(at.row, (best().rows or at.batch) // at.threads) if _regroups(best(), at) else None
+    rows = (best().rows or at.start) if _regroups(best(), at) else None
+    if rows and rows * at.threads > at.room:
+        rows = max(at.row, at.room // at.threads)
     _require((rows or at.batch) * at.threads <= at.room, "they would need too much memory")
     yield replace(best(), lanes=at.threads, rows=rows), f"{at.threads} single-threaded workers"
 
@@ -113,13 +128,13 @@ def _rows(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 def _full_precision(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(best().bf16, "it is the default")
-    yield replace(best(), bf16=False, kernels=at.kernels), "float32 is faster than bfloat16 here"
+    yield replace(best(), bf16=False, kernels=at.kernels, fused=at.kernels and at.fuses and best().traced), "float32 is faster than bfloat16 here"
 
 
 def _compile(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(at.compile, "pass compile=True to try it")
     _require(best().traced, "the model is not traced")
-    yield replace(best(), compiled=True), "Inductor fuses the traced call"
+    yield replace(best(), compiled=True, fused=False), "Inductor fuses the traced call"
 
 
 def _graphs(best: Callable[[], Plan], at: Situation) -> Proposals:
@@ -136,6 +151,7 @@ class Entry(NamedTuple):
 
 LEVERS = [
     Entry("rows per call", _split, 0.8),
+    Entry("fusion", _fusion, 1.2),
     Entry("autograd", _autograd, 0.9),
     Entry("tracing and hoisting", _tracing, 0.7),
     Entry("kernels", _kernels),

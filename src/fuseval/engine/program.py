@@ -1,40 +1,51 @@
 """Replays a recorded call, with the work that does not change hoisted out of the loop.
 
-A call is recorded anew in every pass, so a program always holds the model's present weights,
-attributes and hooks. Only the code generated for it is reused, while the recording stays the same.
+A recording is reused only while the model's fingerprint stays the same, and takes its weights from
+that fingerprint in every pass. So a program always follows the present weights, attributes and hooks.
 """
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from . import rewrite
+from .fusion import fused
 from .internals import inductor
-from .job import Blocked, Outputs, discrepancy
+from .job import Blocked, Outputs, Unfit, discrepancy
+from .plan import Plan
 from .source import delivered
 from .tape import Role, Slot, Tape
-from .watch import tensors_in
+from .watch import Fingerprint, tensors_in
 
 _TIME_TABLE_BYTES = 4 << 20
+
+
+@fx.node.has_side_effect
+def _expect(value: float, recorded: float) -> None:
+    """The recording holds only for rows that give the host the same value."""
+    if value != recorded:
+        raise Unfit("the model reads a value on the host, and it varies")
 
 
 class Stage:
     """The nodes of one role, as a function of the values that they take from outside."""
 
-    def __init__(self, nodes: list[fx.Node], results: list[fx.Node]) -> None:
+    def __init__(self, nodes: list[fx.Node], results: list[fx.Node], row_counts: Sequence[int] = ()) -> None:
         own, graph = set(nodes), fx.Graph()
         needed = [source for node in nodes for source in node.all_input_nodes] + results
         self.sources = sorted(dict.fromkeys(n for n in needed if n not in own), key=lambda n: -rewrite.stage(n))
         self.results = results
         copies = {source: graph.placeholder(source.name) for source in self.sources}
+        for source, placeholder in copies.items():
+            placeholder.meta.update(source.meta)
         for node in nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in results))
-        self.module = fx.GraphModule(torch.nn.Module(), graph)
+        self.module = fx.GraphModule(torch.nn.Module(), fused(graph, row_counts) if row_counts else graph)
         self.function: Callable[..., Any] = self.module.forward
 
     def extend(self, values: dict[fx.Node, Any]) -> dict[fx.Node, Any]:
@@ -44,8 +55,10 @@ class Stage:
 class Code:
     """A tape as an FX graph, rewritten and cut into a stage per role."""
 
-    def __init__(self, tape: Tape, outputs: list[Slot], kernels: bool, compiled: bool) -> None:
-        self.steps, self.outputs, self.compiled = tape.steps, outputs, compiled
+    def __init__(self, tape: Tape, outputs: dict[str, Slot], plan: Plan, row_counts: Sequence[int]) -> None:
+        self.steps, self.outputs, self.inputs = tape.steps, outputs, tape.inputs
+        self.witness: Any = None  # the fingerprint of the model that was last recorded
+        self.weights: dict[Slot, Tensor | int] = {}  # a constant, or a position among that fingerprint's tensors
         graph = fx.Graph()
         self.nodes: dict[Slot, fx.Node] = {}
 
@@ -65,28 +78,34 @@ class Code:
         for step in tape.steps:
             node = graph.call_function(step.op, *fx.node.map_aggregate((tuple(step.args), step.kwargs), resolve))
             name(step.result, node)
+            if isinstance(step.result, int | float) and any(self.nodes[s].meta["slot"].role for s in step.args if isinstance(s, Slot)):
+                graph.call_function(_expect, (node, step.result))
             for position, slot in enumerate(step.result if isinstance(step.result, list) else ()):
                 name(slot, graph.call_function(operator.getitem, (node, position)))
                 node.meta["role"] = node.meta.get("role", 0) | node.next.meta.get("role", 0)
-        output = graph.output([self.nodes[slot] for slot in outputs])
-        rewrite.optimise(graph, kernels, compiled)
+        output = graph.output([self.nodes[slot] for slot in outputs.values()])
+        rewrite.optimise(graph, plan.kernels, plan.compiled)
 
         self.stages = {}
         for role in (Role.WEIGHTS, Role.CONTEXT, Role.TIME, Role.STATE):
             nodes = [n for n in graph.nodes if n.op == "call_function" and rewrite.stage(n) == role]
             results = [n for n in nodes if any(user is output or rewrite.stage(user) != role for user in n.users)]
-            self.stages[role] = Stage(nodes, list(output.args[0]) if role == Role.STATE else results)  # type: ignore[arg-type]
+            if role == Role.STATE:
+                self.stages[role] = Stage(nodes, [*output.args[0]], row_counts if plan.fused else ())  # type: ignore[misc]
+            else:
+                self.stages[role] = Stage(nodes, results)
 
 
 class Program:
     """`Code` with one pass's weights. `given` may be called from several threads."""
 
-    def __init__(self, code: Code, tape: Tape, names: list[str], times: Sequence[float], device: torch.device) -> None:
-        self.code, self.names, self.device = code, names, device
-        self.inputs = {role: [code.nodes[slot] for slot in tape.inputs if slot.role == role] for role in code.stages}
+    def __init__(self, code: Code, weights: dict[Slot, Tensor], times: Sequence[float], device: torch.device) -> None:
+        self.code, self.names, self.device = code, list(code.outputs), device
+        self.inputs = {role: [code.nodes[slot] for slot in code.inputs if slot.role == role] for role in code.stages}
         self.step = code.stages[Role.STATE]
         self.by_role = {role: [n for n in self.step.sources if rewrite.stage(n) == role] for role in code.stages}
-        self.weights = code.stages[Role.WEIGHTS].extend({code.nodes[s]: w.detach() for s, w in tape.weights.items()})
+        self.used = [self.inputs[Role.STATE].index(n) for n in self.by_role[Role.STATE]]  # the other state is not read
+        self.weights = code.stages[Role.WEIGHTS].extend({code.nodes[s]: w.detach() for s, w in weights.items()})
         self.table = self._tabulate(sorted(set(times))) if self.by_role[Role.TIME] else {}
 
     def _at(self, times: Sequence[float]) -> list[Tensor]:
@@ -118,8 +137,7 @@ class Program:
         """The call as a function of its state and its time."""
         values = self.code.stages[Role.CONTEXT].extend(self.weights | dict(zip(self.inputs[Role.CONTEXT], context, strict=True)))
         fixed = [values[n] for role in (Role.CONTEXT, Role.WEIGHTS) for n in self.by_role[role]]
-        used = [self.inputs[Role.STATE].index(n) for n in self.by_role[Role.STATE]]
-        timed = bool(self.by_role[Role.TIME])
+        used, timed = self.used, bool(self.by_role[Role.TIME])
 
         def call(state: Sequence[Tensor], time: float) -> Outputs:
             hoisted = self.table.get(time) or self._at([time]) if timed else ()
@@ -134,11 +152,12 @@ class Tracer:
 
     device: torch.device
     around: Callable[[], Any]  # the context of the model's own calls
-    kernels: bool
-    compile_threads: int  # 0: don't compile
+    plan: Plan
+    threads: int  # for compiled code
     tolerance: float
     floor: float
-    codes: dict[Any, Code] = field(default_factory=dict)  # kept by the engine between passes
+    seen: Fingerprint  # of the model in this pass
+    codes: dict[Any, Code]  # kept by the engine between passes
 
     def __call__(
         self,
@@ -147,37 +166,47 @@ class Tracer:
         context: Sequence[Tensor] = (),
         t: Tensor | None = None,
         times: Sequence[float] = (0.0,),
+        row_counts: Sequence[int] = (),
         compare: Callable[[Outputs], Outputs] = dict,
     ) -> Program:
         """Record `function()`, which reads these inputs. `t` holds `times[0]` for each row.
 
-        `compare` picks the part of the outputs that has to agree.
+        With `row_counts`, the sizes along which work can be fused, the model may read single values on
+        the host. `compare` picks the part of the outputs that has to agree.
         """
-        inputs = [(v, Role.STATE) for v in state] + [(v, Role.CONTEXT) for v in context]
-        tape = Tape(inputs if t is None else [*inputs, (t, Role.TIME)])
+        inputs = [(v, Role.STATE) for v in state] + [(v, Role.CONTEXT) for v in context] + [(t, Role.TIME)] * (t is not None)
+        tape, plan = Tape(inputs), self.plan  # type: ignore[arg-type]
+        key = plan.kernels, plan.fused, plan.bf16, plan.compiled and self.threads, tuple(tape.inputs)
+        code, witness, outside = self.codes.get(key), (self.seen.ops, self.seen.details), list(self.seen.outside.values())
+        if code is not None and code.witness == witness:
+            with torch.no_grad():
+                return Program(code, {s: outside[w] if isinstance(w, int) else w for s, w in code.weights.items()}, times, self.device)
+
         with self.around(), tape.recording():
             expected = function()
-        outputs = [tape.slot(value) for value in expected.values()]
-        if tape.objection or tape.untraceable:
-            raise Blocked(tape.objection or tape.untraceable)
-
-        key = self.kernels, self.compile_threads, tuple(tape.inputs)
-        code = self.codes.get(key)
-        fresh = code is None or code.steps != tape.steps or code.outputs != outputs
-        if code is None or fresh:
-            code = Code(tape, outputs, self.kernels, bool(self.compile_threads))
+        outputs = {name: tape.slot(value) for name, value in expected.items()}
+        if reason := tape.objection or tape.untraceable or (None if row_counts else tape.host_read):
+            raise Blocked(reason)
+        if code is None or code.steps != tape.steps or code.outputs != outputs:
+            code = Code(tape, outputs, plan, row_counts)
+            if plan.compiled:
+                _compile_at_first_call(code.stages[Role.STATE], self.threads)
         with torch.no_grad():
-            program = Program(code, tape, list(expected), times, self.device)
-            if fresh and code.compiled:
-                step = program.step
-
-                def compile_first(*example: Any) -> Any:
-                    step.function = inductor(step.module, list(tensors_in(example)), self.compile_threads)
-                    return step.function(*example)
-
-                step.function = compile_first
+            program = Program(code, tape.weights, times, self.device)
             got = program.given(context)(state, times[0])
         if (gap := discrepancy(compare(got), compare(expected), self.floor)) > self.tolerance:
             raise Blocked(f"the traced call differs from the model's by {gap:.1e}")
-        self.codes[key] = code
+
+        position = {identity: number for number, identity in enumerate(self.seen.outside)}
+        sources = {s: w if s in tape.constants else position.get(id(w)) for s, w in tape.weights.items()}
+        code.weights = {slot: source for slot, source in sources.items() if source is not None}
+        code.witness, self.codes[key] = witness if len(code.weights) == len(sources) else None, code
         return program
+
+
+def _compile_at_first_call(step: Stage, threads: int) -> None:
+    def first_call(*example: Any) -> Any:
+        step.function = inductor(step.module, list(tensors_in(example)), threads)
+        return step.function(*example)
+
+    step.function = first_call

@@ -86,9 +86,24 @@ def _same(node: fx.Node, x: fx.Node) -> fx.Node:
     return x
 
 
+def _copy(node: fx.Node, x: fx.Node, **options: Any) -> fx.Node | None:
+    # A copy that is asked for a layout may be there for a kernel's sake.
+    return None if options or node.meta["volatile"] or x.meta["volatile"] else x
+
+
 def _view(node: fx.Node, x: fx.Node, shape: list[int]) -> fx.Node | None:
     # Hoisting and the kernels change strides. Only memory that is written later needs a true view.
     return None if node.meta["volatile"] else _add(node, aten.reshape.default, x, shape)
+
+
+def _filled(value: float | None, node: fx.Node, like: Any, *args: Any, **options: Any) -> None:
+    """Note the constant. One that takes only its shape from another tensor does not wait for that tensor."""
+    if not node.meta["volatile"]:
+        node.meta["fill"] = fill = args[-1] if value is None else value
+        if isinstance(like, fx.Node):
+            slot = node.meta["slot"]
+            node.target, node.args, node.meta["role"] = aten.full.default, (list(slot.shape), fill), Role.WEIGHTS
+            node.kwargs = {"dtype": slot.dtype, "device": slot.device}
 
 
 def _matrix_product(node: fx.Node, x: fx.Node, matrix: fx.Node, bias: fx.Node | None = None) -> fx.Node | None:
@@ -160,8 +175,19 @@ def _scatter(node: fx.Node, x: fx.Node, indices: list[Any], values: fx.Node, acc
     return _add(node, aten.index_add.default, x, 0, index, values)
 
 
+def _scatter_rows(node: fx.Node, x: fx.Node, axis: int, index: Any, values: fx.Node) -> fx.Node | None:
+    """`scatter_add` with a vector of rows broadcast to the values' shape, as torch_scatter does it."""
+    shape = values.meta["slot"].shape
+    if axis % len(shape) or _shape(index) != shape or x.meta["slot"].shape[1:] != shape[1:]:
+        return None
+    while index.target in (aten.expand.default, aten.unsqueeze.default, aten.reshape.default) and _shape(index)[0] == shape[0]:  # type: ignore[index]
+        index = index.args[0]
+    return _add(node, aten.index_add.default, x, 0, index, values) if _shape(index) == shape[:1] else None
+
+
 _Rules = dict[Any, Callable[..., fx.Node | None]]
-_TIDY: _Rules = {aten.detach.default: _same, aten.alias.default: _same, aten.view.default: _view, aten._unsafe_view.default: _view}
+_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
+_TIDY: _Rules = {**{getattr(aten, name).default: functools.partial(_filled, value) for name, value in _FILLS.items()}, aten.detach.default: _same, aten.alias.default: _same, aten.clone.default: _copy, aten.view.default: _view, aten._unsafe_view.default: _view}
 _KERNELS: _Rules = {
     aten.mm.default: _matrix_product,
     aten.addmm.default: _addmm,
@@ -169,5 +195,6 @@ _KERNELS: _Rules = {
     operator.getitem: _group_norm,
     aten.index.Tensor: _gather,
     aten.index_put.default: _scatter,
+    aten.scatter_add.default: _scatter_rows,
 }
 _FUSIONS: _Rules = {aten.silu.default: _silu, aten.add.Tensor: _residual}

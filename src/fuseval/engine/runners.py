@@ -18,6 +18,7 @@ from .plan import Plan
 from .program import Code, Tracer
 from .swaps import swapped
 from .tape import Role, Tape
+from .watch import Fingerprint
 
 Submit = Callable[..., Callable[[], Any]]  # starts function(*args); the result waits for its value
 
@@ -67,14 +68,14 @@ def eager(job: Job[R], plan: Plan, model: Any = None) -> Runner[R]:
     return run if plan == Plan() else in_modes
 
 
-def build(job: Job[R], plan: Plan, chunks: Sequence[R], kept: Kept, tolerance: float) -> Runner[R]:
+def build(job: Job[R], plan: Plan, chunks: Sequence[R], kept: Kept, seen: Fingerprint, tolerance: float) -> Runner[R]:
     """Call this inside `setting`. The runner may be called from `plan.lanes` threads at once."""
     if plan.graphs:
         return _graphed(job, plan, chunks[0], kept)
     if plan.traced:
-        threads = (1 if plan.lanes > 1 else torch.get_num_threads()) * plan.compiled
+        threads = 1 if plan.lanes > 1 else torch.get_num_threads()
         modes = functools.partial(_modes, job, plan)
-        tracer = Tracer(job.device, modes, plan.kernels, threads, tolerance, job.floor, kept.codes)
+        tracer = Tracer(job.device, modes, plan, threads, tolerance, job.floor, seen, kept.codes)
         return torch.inference_mode()(job.traced(tracer, chunks, plan.rows is not None))
     if plan.lanes == 1:
         return eager(job, plan)
@@ -96,8 +97,8 @@ def _graphed(job: Job[R], plan: Plan, sample: R, kept: Kept) -> Runner[R]:
     run, tape = eager(job, plan), Tape([(value, Role.STATE) for value in sample.tensors()])
     with tape.recording():
         run(sample, True)
-    if tape.untraceable or len(tape.steps) * job.repeats > MOST_OPS:
-        raise Blocked(tape.untraceable or f"a run has more than {MOST_OPS} ops")
+    if tape.untraceable or tape.host_read or len(tape.steps) * job.repeats > MOST_OPS:
+        raise Blocked(tape.untraceable or tape.host_read or f"a run has more than {MOST_OPS} ops")
     graphs = kept.graphs = kept.graphs or Graphs(job.device)
     graphs.keep_if((tape.steps, [value.data_ptr() for value in tape.weights.values()], job.variant))
     return lambda rows, brief: graphs.run(lambda inputs: run(rows.with_tensors(inputs), brief), rows.tensors(), brief)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .guard import generator_states, set_generator_states
 from .job import Blocked, Job, Outputs, R, Runner, discrepancy
 from .snapshot import ABSENT, Snapshot
-from .watch import Poison, Reads, Watch, memory
+from .watch import Fingerprint, Poison, memory
 
 
 class Unsettled(Blocked):
@@ -21,9 +21,8 @@ class Unsettled(Blocked):
 @dataclass
 class Screening(Generic[R]):
     rows: R
-    start: int  # their position in the batch
     outputs: Outputs  # of a brief plain run
-    ops: list[Any]
+    fingerprint: Fingerprint
     memory: int  # a generous estimate of the call's peak, in bytes
     scratch: bool  # the model leaves tensors in attributes, but never reads them again
     state: Snapshot
@@ -38,13 +37,13 @@ def screen(job: Job[R], plain: Runner[R], batch: R, whole: bool) -> Screening[R]
     rows = batch if whole else batch.take(start, start + 1)
     state, generators = Snapshot(job.model), generator_states(job.device)
     try:
-        outputs, watch = _watched(plain, rows, Watch())
+        outputs, watch = _watched(plain, rows, Fingerprint())
         python, numpy = generator_states(job.device)[:2]
         if python != generators[0] or numpy[2] != generators[1][2] or not np.array_equal(numpy[1], generators[1][1]):
             raise Blocked("the model draws random numbers (Python or NumPy)")
         if changes := state.changes():
             again = Snapshot(job.model)
-            read = _watched(plain, rows, Reads())[1].read
+            read = set(map(memory, _watched(plain, rows, Fingerprint())[1].outside.values()))
             unset = [old for old, _ in changes if old is None or old is ABSENT]
             for old, new in [c for c in changes if not (c[0] is None or c[0] is ABSENT)] + again.changes():
                 if not _scratch(old, new, read):
@@ -57,7 +56,7 @@ def screen(job: Job[R], plain: Runner[R], batch: R, whole: bool) -> Screening[R]
     finally:
         state.restore()
     peak = sum(watch.sizes) if job.grad else 8 * max(watch.sizes, default=0)
-    return Screening(rows, start, outputs, watch.ops, peak, bool(changes), state)
+    return Screening(rows, outputs, watch, peak, bool(changes), state)
 
 
 def _scratch(old: Any, new: Any, read: set[int]) -> bool:
@@ -74,17 +73,12 @@ def _watched(runner: Runner[R], rows: R, watch: Any) -> tuple[Outputs, Any]:
     return outputs, watch
 
 
-def part(outputs: Outputs, expected: Outputs, before: dict[str, int]) -> Outputs:
-    """The stretch of each output that `expected` covers, after `before[name]` entries."""
-    return {name: v[before.get(name, 0) :][: len(expected.get(name, v))] for name, v in outputs.items()}
-
-
 def probe_rows(job: Job[R], plain: Runner[R], seen: Screening[R], tolerance: float, thorough: bool) -> None:
     """Raise `Blocked` unless a row gives the same outputs between two rows of extreme values as alone.
 
     A `thorough` probe also tries NaN, and looks at every intermediate result.
     """
-    row, lengths = seen.rows, {name: len(value) for name, value in seen.outputs.items()}
+    row = seen.rows
     for first, last in [job.poisons, (math.nan, 1.0), (1.0, math.nan)][: 3 if thorough else 1]:
         rows = row.poisoned(first).merge([row, row.poisoned(last)])
         careful = first != first or job.device.type != "cpu"
@@ -93,5 +87,6 @@ def probe_rows(job: Job[R], plain: Runner[R], seen: Screening[R], tolerance: flo
             outputs = _watched(plain, rows, Poison())[0] if careful else plain(rows, True)
             if any(not _scratch(old, new, set()) for old, new in seen.state.changes()):
                 raise Blocked("the model keeps state between calls")
-        if discrepancy(part(outputs, seen.outputs, lengths), seen.outputs, job.floor) > tolerance:
+        middle = {name: value[len(value) // 3 : 2 * len(value) // 3] for name, value in outputs.items()}
+        if discrepancy(middle, seen.outputs, job.floor) > tolerance:
             raise Blocked("the model mixes rows")

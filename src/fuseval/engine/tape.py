@@ -33,6 +33,7 @@ class Slot:
     role: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device
 
 
 class Step(NamedTuple):
@@ -50,7 +51,9 @@ class Tape(Watch):
         self.steps: list[Step] = []
         self.weights: dict[Slot, Tensor] = {}  # every other tensor that the call reads and does not make
         self.last_write: dict[int, int] = {}  # a base, and the number of slots when it was last written
+        self.constants: set[Slot] = set()  # those of `weights` that the call made from Python values
         self.untraceable: str | None = None
+        self.host_read: str | None = None  # of a single value, which a replay can check
         self._count, self._mark = 0, object()
         self._roles: dict[int, int] = {}  # by base; a write may widen it
         self._outside: dict[int, Slot] = {id(tensor): self._new(tensor, role) for tensor, role in inputs}
@@ -64,7 +67,7 @@ class Tape(Watch):
 
     def _new(self, tensor: Tensor, role: int, base: int | None = None) -> Slot:
         self._count += 1
-        slot = Slot(self._count, base or self._count, role, tuple(tensor.shape), tensor.dtype)
+        slot = Slot(self._count, base or self._count, role, tuple(tensor.shape), tensor.dtype, tensor.device)
         self._roles.setdefault(slot.base, role)
         return slot
 
@@ -96,6 +99,7 @@ class Tape(Watch):
         if op is aten.lift_fresh.default:  # torch.tensor(...): a constant, copied in case it is written to
             constant = self._new(result, Role.WEIGHTS)
             self.weights[constant] = result.clone()
+            self.constants.add(constant)
             vars(result)["_fuseval_slot"] = self._mark, self._new(result, Role.WEIGHTS)
             self.steps.append(Step(aten.clone.default, [constant], {}, self.slot(result)))
             return
@@ -103,7 +107,8 @@ class Tape(Watch):
         step = op, self._slots(args), {name: self._slots(value) for name, value in kwargs.items()}
         role = self.role(sources)
         if role and _reads_values(op, args):
-            self.untraceable = f"the model reads a value on the host ({op})"
+            self.host_read = f"the model reads a value on the host ({op})"
+            self.untraceable = self.untraceable if isinstance(result, int | float) else self.host_read
         bases = {memory(tensor): self.slot(tensor).base for tensor in sources if tensor.numel()}
         for tensor in written:
             self.last_write[self.slot(tensor).base] = self._count
@@ -131,4 +136,14 @@ class _HostReads(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in _HOST_READS and self.tape.role(args[0]):
             self.tape.untraceable = f"the model reads a value on the host ({name})"
+        if name == "one_hot":
+            return _one_hot(*args, **kwargs or {})
         return function(*args, **kwargs or {})
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's own checks the range of the classes on the host."""
+    if not 0 < num_classes <= 1024:
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    table = torch.eye(num_classes, dtype=torch.int64, device=tensor.device)
+    return table.index_select(0, tensor.reshape(-1)).view(*tensor.shape, num_classes)

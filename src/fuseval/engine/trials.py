@@ -43,6 +43,11 @@ def _tolerance(job: Job[R], plan: Plan, choice: Choice) -> float:
     return max(1e-9 if job.dtype == torch.float64 else 5e-5, 3 * (choice.deviation or 0.0) * plan.bf16)
 
 
+def _lanes(job: Job[R]) -> int:
+    """Chunks are cut for lanes whether or not they are used, so that both trials share one trace."""
+    return torch.get_num_threads() if job.device.type == "cpu" else 1
+
+
 def _agree(job: Job[R], got: Outputs, expected: Outputs, tolerance: float) -> None:
     if (gap := discrepancy(got, expected, job.floor)) > tolerance:
         raise Blocked(f"it differs from the plain call by {gap:.1e}")
@@ -57,10 +62,10 @@ def started(job: Job[R], choice: Choice, seen: Screening[R], window: Window[R]) 
     with setting(job, plan) as submit:
         try:
             if plan.rows is not None:
-                probe_rows(job, eager(job, Plan()), seen, _tolerance(job, Plan(), choice), choice.ops != seen.ops)
-                choice.ops = seen.ops
-            rows = window.balanced(plan.rows, plan.lanes)
-            runner = build(job, plan, window.chunks(rows), choice.kept, tolerance)
+                probe_rows(job, eager(job, Plan()), seen, _tolerance(job, Plan(), choice), choice.ops != seen.fingerprint.ops)
+                choice.ops = seen.fingerprint.ops
+            rows = window.balanced(plan.rows, _lanes(job))
+            runner = build(job, plan, window.chunks(rows), choice.kept, seen.fingerprint, tolerance)
             _agree(job, runner(seen.rows, True), seen.outputs, tolerance)
         finally:
             seen.state.restore()
@@ -105,7 +110,7 @@ class Trials(Generic[R]):
             if first.layout is None:
                 raise Blocked("these batches can't be merged or split")
             probe_rows(job, eager(job, Plan()), seen, _tolerance(job, Plan(), self.choice), thorough=True)
-            self.choice.ops = seen.ops
+            self.choice.ops = seen.fingerprint.ops
         except Exception as error:
             mixes = describe(error)
         room = batch + _EXTRA_MEMORY.get(job.device.type, 0) * int(seen.rows.costs.sum()) // max(seen.memory, 1)
@@ -114,6 +119,7 @@ class Trials(Generic[R]):
             device=job.device.type,
             threads=torch.get_num_threads(),
             kernels=backend(job.device) == "cpp" and job.dtype == torch.float32,
+            fuses=job.fuses,
             grad=job.grad,
             regroups_untraced=job.regroups_untraced,
             unit=job.unit,
@@ -133,10 +139,10 @@ class Trials(Generic[R]):
     def _trial(self, plan: Plan) -> float:
         """Seconds per unit of cost for a brief run, if the plan agrees with the plain call."""
         job, tolerance = self.job, _tolerance(self.job, plan, self.choice)
-        chunks = self.window.chunks(self.window.balanced(plan.rows, plan.lanes))
+        chunks = self.window.chunks(self.window.balanced(plan.rows, _lanes(job)))
         sample = chunks[: plan.lanes * (1 if job.repeats > 1 else 3)]
         with setting(job, plan) as submit:
-            runner = build(job, plan, chunks, self.choice.kept, tolerance)
+            runner = build(job, plan, chunks, self.choice.kept, self.seen.fingerprint, tolerance)
 
             def lap(repeats: int) -> tuple[float, list[Outputs]]:
                 begin = now(job.device)

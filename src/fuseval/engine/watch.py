@@ -41,9 +41,7 @@ class Watch(DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.ops: list[Any] = []
         self.made: set[int] = {0}  # memory allocated during the call
-        self.sizes: list[int] = []
         self.objection: str | None = None  # kept, because the model may swallow or rewrap the exception
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,16 +49,13 @@ class Watch(DispatchMode):
         allocates, draws, arguments = _traits(op)
         written = [] if arguments is None else self._vet(op, draws, arguments, args, kwargs)
         result = op(*args, **kwargs)
-        self.ops.append(op)
         if allocates:
-            for tensor in tensors_in(result):
-                self.made.add(memory(tensor))
-                self.sizes.append(tensor.numel() * tensor.element_size())
+            self.made.update((memory(result),) if isinstance(result, Tensor) else map(memory, tensors_in(result)))
         self.saw(op, args, kwargs, result, written)
         return result
 
     def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
-        """Called after each op."""
+        raise NotImplementedError
 
     def object(self, reason: str) -> None:
         self.objection = self.objection or reason
@@ -80,15 +75,41 @@ class Watch(DispatchMode):
         return written
 
 
-class Reads(Watch):
-    """Also notes the memory that the call reads."""
+class Fingerprint(Watch):
+    """Notes the ops with their other arguments, and the tensors that come from outside.
+
+    It costs a third of a full recording, and tells whether an earlier one still holds.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.read: set[int] = set()
+        self.ops: list[Any] = []
+        self.details: list[Any] = []
+        self.outside: dict[int, Tensor] = {}  # by identity, in the order of their first use
+        self.sizes: list[int] = []  # of the results, in bytes
+        self._results: set[int] = set()
 
     def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
-        self.read.update(map(memory, tensors_in([*args, *kwargs.values()])))
+        self.ops.append(op)
+        if op is aten.lift_fresh.default:  # torch.tensor(...)
+            self.details.append(repr(result.tolist()))
+        else:
+            self._note(args)
+            self._note(kwargs.values())
+        for value in (result,) if isinstance(result, Tensor) else tensors_in(result):
+            self._results.add(id(value))
+            self.sizes.append(value.numel() * value.element_size())
+
+    def _note(self, values: Any) -> None:
+        for value in values:
+            if isinstance(value, list | tuple):
+                self._note(value)
+            elif not isinstance(value, Tensor):
+                self.details.append(value if value == value else "nan")
+            elif id(value) not in self._results and memory(value) not in self.made:
+                if id(value) not in self.outside:
+                    self.details.append((len(self.outside), value.shape, value.dtype))
+                self.outside[id(value)] = value
 
 
 def _all_nan(tensor: Tensor) -> bool:

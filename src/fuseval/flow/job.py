@@ -77,7 +77,7 @@ class Sampling:
     """The fused loop where it may replace the objective's `sample()`, and that method elsewhere."""
 
     unit, grad, floor, poisons = "rows", False, 0.0, (1e6, -1e6)
-    regroups_untraced, recurring = False, True
+    regroups_untraced, fuses, recurring = False, False, True
 
     def __init__(
         self, objective: Any, n_steps: int, solver: str, times: Any, options: Mapping[str, Any], most_batches: int | None
