@@ -71,14 +71,36 @@ void dots(Cell* cells, Operand at, Index count, Index depth) {
   }
 }
 
-void products(Cell* cells, Operand at, Index count, Index depth, Index width, const float* packed) {
-  constexpr int columns = vector_bytes == 64 ? 8 : 4;
-  for (Index i = 0; i < count; ++i, at += width + depth) {
+// A packed matrix in blocks of a few columns, without the rows in which a block is all zeros. The
+// Clebsch-Gordan tensors of equivariant models are mostly zeros.
+struct Blocks {
+  static constexpr int columns = vector_bytes == 64 ? 8 : 4;
+  std::vector<std::int32_t> rows, ends;
+
+  void index(const float* packed, Index depth, Index width) {
     for (Index first = 0; first < width; first += columns) {
-      const float* weights = packed + first / strip * strip * depth + first % strip;
+      for (Index k = 0; k < depth; ++k) {
+        const float* row = packed + offset(first, depth) + k * strip;
+        if (std::any_of(row, row + columns, [](float weight) { return weight != 0; })) rows.push_back(k);
+      }
+      ends.push_back(rows.size());
+    }
+  }
+
+  static Index offset(Index first, Index depth) { return first / strip * strip * depth + first % strip; }
+};
+
+void products(Cell* cells, Operand at, Index count, Index depth, Index width, const float* packed, Blocks& blocks) {
+  constexpr int columns = Blocks::columns;
+  if (blocks.ends.empty()) blocks.index(packed, depth, width);
+  for (Index i = 0; i < count; ++i, at += width + depth) {
+    const std::int32_t* k = blocks.rows.data();
+    for (Index first = 0; first < width; first += columns) {
+      const float* block = packed + Blocks::offset(first, depth);
       Floats sum[columns][halves] = {};
-      for (Index k = 0; k < depth; ++k, weights += strip) {
-        const Cell& x = cells[at[width + k]];
+      for (const auto* end = blocks.rows.data() + blocks.ends[first / columns]; k < end; ++k) {
+        const Cell& x = cells[at[width + *k]];
+        const float* weights = block + *k * strip;
 #pragma GCC unroll 8
         for (int c = 0; c < columns; ++c) sum[c][0] += weights[c] * x.half[0], sum[c][1] += weights[c] * x.half[1];
       }
@@ -122,6 +144,7 @@ bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<floa
                  Index slots, Index rows, Index cell_count) {
   Cell* cells = reinterpret_cast<Cell*>(scratch<float>(cell_count * tile));
   const Floats zero = {}, one = zero + 1;
+  std::vector<Blocks> blocks(tensors.size());
   for (Index first = 0; first < rows; first += tile) {
     const Index valid = std::min(tile, rows - first);
     for (Operand next = code; next < code + length;) {
@@ -147,7 +170,7 @@ bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<floa
           });
           break;
         case dot: dots(cells, at, h.count, h.depth); break;
-        case product: products(cells, at, h.count, h.depth, h.width, tensors[h.tensor]); break;
+        case product: products(cells, at, h.count, h.depth, h.width, tensors[h.tensor], blocks[h.tensor]); break;
         case splat:
           for (Index i = 0; i < h.count; ++i) {
             const Floats value = tensors[h.tensor][at[2 * i + 1]] - zero;

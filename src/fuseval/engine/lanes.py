@@ -13,33 +13,45 @@ from torch import nn
 from .internals import shallow_module, unwrap
 
 
+def _set_threads(count: int, inherited: int) -> None:
+    """Give this thread `count` threads of torch's. Threads that start later get `inherited`."""
+    torch.get_num_threads()  # torch sets a thread up at first use, which would undo the next line
+    torch.set_num_threads(count)
+    if count != inherited:
+        other = threading.Thread(target=torch.set_num_threads, args=(inherited,))
+        other.start()
+        other.join()
+
+
+@contextlib.contextmanager
+def single_threaded(threads: int) -> Iterator[None]:
+    """For the thread that feeds lanes: idle OpenMP workers spin for milliseconds, and would take their cores."""
+    before = torch.get_num_threads()
+    try:
+        _set_threads(1, threads)
+        yield
+    finally:
+        _set_threads(before, threads)
+
+
 @contextlib.contextmanager
 def lanes(count: int, halt: threading.Event) -> Iterator[ThreadPoolExecutor]:
-    """Start the workers. On leaving, for whatever reason, they are stopped and joined."""
-    threads, started = torch.get_num_threads(), threading.Barrier(count + 1)
-
-    def single_threaded() -> None:
-        torch.get_num_threads()  # torch sets a thread up at first use, which would undo the next line
-        torch.set_num_threads(1)
-        started.wait()
-
+    """Start a worker for each of torch's `count` threads. On leaving, for whatever reason, they are joined."""
+    started, pool = threading.Barrier(count + 1), ThreadPoolExecutor(count, "fuseval-lane")
     # glibc returns freed memory to the system until it has seen a large block freed. Without this, a lane
     # spends a third of its time faulting the same pages in again.
     torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
-    pool = ThreadPoolExecutor(count, "fuseval-lane")
-    try:
-        try:
-            for _ in range(count):
-                pool.submit(single_threaded)
-            started.wait()
-        finally:
-            torch.set_num_threads(threads)  # or threads started later would inherit the lanes' count
+    with contextlib.ExitStack() as stack:
+        stack.callback(_set_threads, torch.get_num_threads(), count)
+        stack.callback(halt.clear)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        stack.callback(started.abort)
+        stack.callback(halt.set)
+        for _ in range(count):
+            pool.submit(lambda: (_set_threads(1, 1), started.wait()))  # type: ignore[func-returns-value]
+        started.wait()
+        _set_threads(1, count)
         yield pool
-    finally:
-        halt.set()
-        started.abort()
-        pool.shutdown(cancel_futures=True)
-        halt.clear()
 
 
 def replica(model: Any) -> Any:

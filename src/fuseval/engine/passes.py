@@ -2,17 +2,18 @@
 
 import contextlib
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
+import numpy as np
 import torch
 
 from .internals import uncompiled
 from .job import Blocked, Job, Outputs, R, Runner, Unfit, discrepancy
+from .lanes import single_threaded
 from .plan import Plan, describe
 from .runners import Submit, eager
 from .screen import Screening, Unsettled, screen
@@ -59,7 +60,17 @@ class Pass(Generic[R]):
         if memory.seconds is not None and not memory.choice and (reason := self._why_not_plan(tune)):
             return self.run_plain(everything, reason)
 
-        began = time.perf_counter()
+        with contextlib.ExitStack() as stack:
+            if memory.choice and memory.choice.plan.lanes > 1:
+                stack.enter_context(single_threaded(memory.choice.plan.lanes))
+            fallback = self._run_tuned(first, rest, tune, stack)
+        if fallback:
+            self.run_plain(*fallback)
+            self.used = memory.choice if memory.choice and memory.choice.plan == self.plain else self.used
+
+    def _run_tuned(self, first: R, rest: Iterator[R], tune: bool, stack: contextlib.ExitStack) -> tuple[Iterable[R], str] | None:
+        """Returns the batches that are left for the plain call, if any, and the reason."""
+        memory, everything, began = self.memory, itertools.chain([first], rest), time.perf_counter()
         try:
             seen = self._screen(first)
         except Unsettled:
@@ -70,28 +81,30 @@ class Pass(Generic[R]):
                 seen = self._screen(first)
             except Blocked as blocked:
                 self.consume(first, outputs)
-                return self.run_plain(rest, str(blocked))
+                return rest, str(blocked)
         except Blocked as blocked:
-            return self.run_plain(everything, str(blocked))
+            return everything, str(blocked)
 
         expected = None if memory.choice else self._measure(first, seen)
         if expected is not None and (reason := self._why_not_plan(tune)):
-            return self.run_plain(everything, reason)
+            return everything, reason
         stream = windows(everything)
         loading = time.perf_counter()
         window = next(stream)
         began += time.perf_counter() - loading
-        with contextlib.ExitStack() as stack:
-            ready = self._take_up(seen, window, stack)
-            if ready is None:
+        ready = self._take_up(seen, window, stack)
+        if ready is None:
+            stack.close()
+            try:
                 self._plan(first, window, expected)
                 ready = self._take_up(self._screen(first), window, stack)
-            self.preparing = time.perf_counter() - began
-            if ready is not None:
-                return self._execute(itertools.chain([window], stream), *ready)
-        choice = memory.choice
-        self.run_plain((b for w in itertools.chain([window], stream) for b in w.batches), "the plan failed its check")
-        self.used = choice or self.used
+            except Blocked:
+                memory.choice = None
+        self.preparing, stream = time.perf_counter() - began, itertools.chain([window], stream)
+        if ready is None:
+            return (batch for window in stream for batch in window.batches), "the plan failed its check"
+        self._execute(stream, *ready)
+        return None
 
     def _why_not_plan(self, tune: bool) -> str | None:
         if not tune:
@@ -188,7 +201,7 @@ class Pass(Generic[R]):
         try:
             outputs = result()
             # A Winograd tile spreads a NaN further than the convolution would.
-            if not (plan.traced and plan.kernels) or all(math.isfinite(value.sum()) for value in outputs.values()):
+            if not (plan.traced and plan.kernels) or all(np.isfinite(v.float().numpy()).all() for v in outputs.values()):
                 return outputs
         except Unfit:
             pass

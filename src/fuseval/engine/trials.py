@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 import torch
@@ -30,6 +30,7 @@ class Choice:
     deviation: float | None = None  # of bfloat16 from full precision
     ops: list[Any] | None = None  # of the call whose rows were last probed thoroughly
     kept: Kept = field(default_factory=Kept)
+    threads: int = 1  # chunks are cut for this many lanes, used or not, so that both trials share one trace
 
 
 def now(device: torch.device) -> float:
@@ -41,11 +42,6 @@ def now(device: torch.device) -> float:
 
 def _tolerance(job: Job[R], plan: Plan, choice: Choice) -> float:
     return max(1e-9 if job.dtype == torch.float64 else 5e-5, 3 * (choice.deviation or 0.0) * plan.bf16)
-
-
-def _lanes(job: Job[R]) -> int:
-    """Chunks are cut for lanes whether or not they are used, so that both trials share one trace."""
-    return torch.get_num_threads() if job.device.type == "cpu" else 1
 
 
 def _agree(job: Job[R], got: Outputs, expected: Outputs, tolerance: float) -> None:
@@ -61,12 +57,14 @@ def started(job: Job[R], choice: Choice, seen: Screening[R], window: Window[R]) 
         raise Blocked("the model keeps intermediate results between calls")
     with setting(job, plan) as submit:
         try:
+            rows = window.balanced(plan.rows, choice.threads)
+            chunks = window.chunks(rows)
+            runner = build(job, plan, chunks, choice.kept, seen.fingerprint, tolerance)
+            outputs = submit(runner, seen.rows, True)
             if plan.rows is not None:
                 probe_rows(job, eager(job, Plan()), seen, _tolerance(job, Plan(), choice), choice.ops != seen.fingerprint.ops)
                 choice.ops = seen.fingerprint.ops
-            rows = window.balanced(plan.rows, _lanes(job))
-            runner = build(job, plan, window.chunks(rows), choice.kept, seen.fingerprint, tolerance)
-            _agree(job, runner(seen.rows, True), seen.outputs, tolerance)
+            _agree(job, outputs(), seen.outputs, tolerance)
         finally:
             seen.state.restore()
         yield submit, runner, rows
@@ -85,6 +83,7 @@ class Trials(Generic[R]):
         """Plan for a pass of that many batches. `graphs` is the reason not to try CUDA graphs."""
         job, choice, began = self.job, self.choice, time.perf_counter()
         at = self._situation(compile, graphs)
+        choice.threads = at.threads if at.device == "cpu" else 1
         work = job.repeats * (at.total if self.window.end == "data" else max(at.total, batches * at.batch))
         plain, timed = self.seconds / at.batch, not torch.are_deterministic_algorithms_enabled()
 
@@ -139,7 +138,7 @@ class Trials(Generic[R]):
     def _trial(self, plan: Plan) -> float:
         """Seconds per unit of cost for a brief run, if the plan agrees with the plain call."""
         job, tolerance = self.job, _tolerance(self.job, plan, self.choice)
-        chunks = self.window.chunks(self.window.balanced(plan.rows, _lanes(job)))
+        chunks = self.window.chunks(self.window.balanced(plan.rows, self.choice.threads))
         sample = chunks[: plan.lanes * (1 if job.repeats > 1 else 3)]
         with setting(job, plan) as submit:
             runner = build(job, plan, chunks, self.choice.kept, self.seen.fingerprint, tolerance)
@@ -164,6 +163,6 @@ class Trials(Generic[R]):
             return 3 * self.seconds * (plan.rows is None)
         choice = self.choice
         begin = now(self.job.device)
-        with contextlib.suppress(Blocked), started(self.job, Choice(plan, "", [], choice.deviation, choice.ops, choice.kept), self.seen, self.window):
+        with contextlib.suppress(Blocked), started(self.job, replace(choice, plan=plan), self.seen, self.window):
             return now(self.job.device) - begin
         return math.inf

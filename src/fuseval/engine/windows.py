@@ -19,6 +19,7 @@ class Window(Generic[R]):
 
     batches: list[R]
     end: str  # "data", "layout" or "memory": what there was no more of
+    _cut: tuple[int, list[R]] | None = None
 
     @functools.cached_property
     def merged(self) -> R:
@@ -37,12 +38,17 @@ class Window(Generic[R]):
         costs = self.merged.costs
         return -(-self.cost // calls) + (0 if costs.min() == costs.max() else int(costs.mean()))
 
-    def chunks(self, rows: int | None, limit: int | None = None) -> list[R]:
+    def chunks(self, rows: int | None) -> list[R]:
         """Runs of rows that cost at most `rows` (but hold at least one); or the batches as they came."""
         if rows is None or self.batches[0].layout is None:
-            return self.batches[:limit]
+            return self.batches
+        if self._cut is None or self._cut[0] != rows:
+            self._cut = rows, self._cut_at(rows)
+        return self._cut[1]
+
+    def _cut_at(self, rows: int) -> list[R]:
         ends, cuts = np.cumsum(self.merged.costs), [0]
-        while cuts[-1] < len(ends) and len(cuts) - 1 != limit:
+        while cuts[-1] < len(ends):
             done = ends[cuts[-1] - 1] if cuts[-1] else 0
             cuts.append(max(cuts[-1] + 1, int(ends.searchsorted(done + rows, "right"))))
         return [self.merged.take(start, stop) for start, stop in zip(cuts, cuts[1:], strict=False)]

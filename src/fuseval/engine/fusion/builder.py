@@ -14,7 +14,8 @@ from ...ops import layers
 from ...ops.row_program import Instruction, Opcode, saved_cells
 from .cells import Cells, Rows, Unfusable
 from .formulas import COMPARISONS, FORMULAS, REARRANGEMENTS
-from .regions import Region, kernels
+from .regions import Kernel, Region
+from .schedule import Schedule
 
 
 class Computed(NamedTuple):
@@ -205,12 +206,13 @@ class Builder:
     def finish(self, results: Any) -> fx.Graph:
         for rows in self.spaces:
             placed = [region for region in rows.regions if region.node is not None]
-            finished, slots = kernels(placed, rows.cells)
-            for position, (region, kernel) in enumerate(zip(placed, finished, strict=True)):
+            schedule = Schedule(placed, rows.cells)
+            for position, (region, program) in enumerate(zip(placed, schedule.programs, strict=True)):
+                kernel = Kernel(region, *program, schedule.slots)
                 assert region.node is not None
                 if position == 0:
                     with self.graph.inserting_before(region.node):
-                        saved = self.graph.call_function(saved_cells, (rows.count, slots))
+                        saved = self.graph.call_function(saved_cells, (rows.count, schedule.slots))
                 region.node.target, region.node.args = kernel, (saved, *kernel.sources)
         self.graph.output(results)
         return self.graph
