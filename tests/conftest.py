@@ -68,3 +68,14 @@ def data():
     if "FUSEVAL_TEST_DATA" not in os.environ:
         pytest.skip("FUSEVAL_TEST_DATA is not set")
     return Path(os.environ["FUSEVAL_TEST_DATA"])
+
+
+@pytest.fixture
+def every_lever(monkeypatch):
+    """Keep each lever that agrees, however small the job: the engine's way when timings must not matter."""
+    monkeypatch.delenv("FUSEVAL_BACKEND", raising=False)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
