@@ -88,9 +88,10 @@ def compositions(numbers: np.ndarray, counts: np.ndarray) -> tuple[list[int], np
     return np.flatnonzero(present).tolist(), np.bincount(cells, minlength=len(counts) * width).reshape(-1, width)
 
 
-def e0_table(atomic_energies: Any, dataset: Any = None) -> Tensor | None:
+def e0_table(atomic_energies: Any, loader: Any = None) -> Tensor | None:
     """A table as it is given, or one built from any spelling that needs no `species`."""
     if not isinstance(atomic_energies, Tensor):
+        dataset = getattr(loader, "dataset", None) if isinstance(atomic_energies, str) else None
         return build_e0_lookup(atomic_energies, dataset=dataset)
     if atomic_energies.dim() != 1:
         raise ValueError(f"atomic_energies has shape {tuple(atomic_energies.shape)}; expected a table by atomic number.")

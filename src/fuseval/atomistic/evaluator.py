@@ -10,7 +10,7 @@ from ..engine.evaluator import Evaluator
 from .conventions import Convention, convention_of, target_list
 from .e0 import e0_table
 from .job import Prediction
-from .metrics import OF_VECTORS, formula_name, metrics_by_target
+from .metrics import metrics_by_target
 from .summary import summarise
 from .tally import Tally
 from .traversal import Loaded, traverse
@@ -69,17 +69,9 @@ class AtomisticEvaluator(Evaluator):
     def __call__(self) -> dict[str, float]:
         self._report = None
         metrics = self._metrics()
-        targets, formulas = list(metrics), {t: set(map(formula_name, names)) for t, names in metrics.items()}
-        job = Prediction(self.model, self.device, targets, recurring=self.cache)
-        tally = Tally(
-            targets,
-            e0_table(self.atomic_energies, getattr(self.loader, "dataset", None)),
-            self.energy_per_atom,
-            sums=True,
-            pairs=[t for t in targets if self.keep_pairs or None in formulas[t] or (t == "energy" and self.fit_residual)],
-            vectors=[t for t in targets if formulas[t] & OF_VECTORS],
-            compositions=self.fit_residual,
-        )
+        table = e0_table(self.atomic_energies, self.loader)
+        tally = Tally.for_metrics(metrics, table, self.energy_per_atom, self.fit_residual, self.keep_pairs)
+        job = Prediction(self.model, self.device, list(metrics), recurring=self.cache)
         group_key = self.groups if isinstance(self.groups, str) else None
         cache = self._cache((job.device, self.convention, group_key, self.engine.process_group, self.engine.tune))
         totals = traverse(self.engine, job, self.loader, self.convention, tally, group_key, cache)

@@ -1,6 +1,6 @@
 """Gathers the sums, and where asked the pairs, of a pass."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from .batches import counts_of, numbers_of, owner_of
 from .conventions import TARGETS
 from .e0 import require_e0
 from .elements import SYMBOLS
+from .metrics import OF_VECTORS, formula_name
 from .pairs import Pair, paired
 from .structures import Structures
 
@@ -45,6 +46,15 @@ class Tally:
     ledger: Ledger = field(default_factory=Ledger)
     origins: list[Origin] = field(default_factory=list)
     elements: Columns = field(default_factory=dict)
+
+    @classmethod
+    def for_metrics(
+        cls, metrics: Mapping[str, Sequence[str]], table: Tensor | None, per_atom: bool, fit_residual: bool, keep_pairs: bool
+    ) -> "Tally":
+        """Keeps no more than these metrics, by target, need."""
+        formulas = {target: set(map(formula_name, names)) for target, names in metrics.items()}
+        pairs = [t for t in metrics if keep_pairs or None in formulas[t] or (t == "energy" and fit_residual)]
+        return cls(list(metrics), table, per_atom, True, pairs, [t for t in metrics if formulas[t] & OF_VECTORS], fit_residual)
 
     def add(self, structures: Structures, outputs: Outputs) -> None:
         fields, convention, add = structures.fields, structures.convention, self.ledger.add

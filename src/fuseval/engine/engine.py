@@ -136,6 +136,8 @@ def _explanation(one: Pass[Any], spent: dict[str, float]) -> str:
     lines += [f"Model: {'the plain call' if used.plan == one.plain else 'tuned'}; {used.reason}."]
     for lever, kept, gain, reason in used.verdicts:
         lines += [f"  {lever:<21} {'kept' if kept else 'not used':<9} {f'{gain:.2f}x' if gain else '':>6}  {reason}"]
+    if one.dropped:
+        lines += [f"An earlier plan failed its check: {one.dropped}."]
     if one.plain.bf16:
         measured = "was not measured" if used.deviation is None else f"is {used.deviation:.1e} of the model's output"
         lines += [f"Precision: {'bf16' if used.plan.bf16 else 'full'}; the deviation of bf16 from full precision {measured}."]

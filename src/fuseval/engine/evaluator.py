@@ -13,6 +13,9 @@ class Evaluator:
     engine: Engine
     _report: Report | None = None
 
+    def __call__(self) -> dict[str, float]:
+        raise NotImplementedError
+
     def report(self) -> Report:
         """The details of the last call. The model does not run again."""
         if self._report is None:

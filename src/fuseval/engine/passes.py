@@ -43,6 +43,7 @@ class Pass(Generic[R]):
     compile: bool
     graphs: str | None  # the reason not to try them
     preparing: float = 0.0  # seconds spent on screening, planning and checks
+    dropped: str | None = None  # why a plan failed its check
     used: Choice = field(init=False)
 
     def run_plain(self, batches: Iterable[R], reason: str) -> None:
@@ -166,8 +167,8 @@ class Pass(Generic[R]):
             return None
         try:
             ready = stack.enter_context(started(self.job, choice, seen, window))
-        except Exception:
-            self.memory.choice = None
+        except Exception as error:
+            self.memory.choice, self.dropped = None, describe(error)
             return None
         self.used = choice
         return ready

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ class Source:
     """Remembers what has to outlast a pass: persistent workers, and whether an iterator is used up."""
 
     def __init__(self) -> None:
+        self.transfer: Callable[[Any], Any] | None = None  # applied to each batch
         self._spent: Any = None
         self._workers: tuple[Any, DataLoader[Any]] | None = None
 
@@ -43,7 +44,10 @@ class Source:
 
     def open(self, loader: Iterable[Any], seed: int, limit: int | None, ranks: Ranks) -> tuple[Batches, int | None]:
         """Start a pass over at most `limit` batches. Returns them, and how many are this rank's if that is known."""
-        seed, limit = derived_seed(seed), None if limit is None else max(limit, 0)
+        batches, count = self._open(loader, derived_seed(seed), None if limit is None else max(limit, 0), ranks)
+        return _transferred(batches, self.transfer) if self.transfer else batches, count
+
+    def _open(self, loader: Iterable[Any], seed: int, limit: int | None, ranks: Ranks) -> tuple[Batches, int | None]:
         if isinstance(loader, Iterator):
             if loader is self._spent:
                 raise NoBatches(
@@ -86,6 +90,11 @@ def _in_turn(loader: Iterable[Any], seed: int, limit: int | None, ranks: Ranks) 
             yield Batch(number, data, None, number % ranks.size == ranks.rank)
     if number < 0:
         raise _empty(loader)
+
+
+def _transferred(batches: Batches, transfer: Callable[[Any], Any]) -> Batches:
+    with contextlib.closing(batches):
+        yield from (batch._replace(data=transfer(batch.data)) for batch in batches)
 
 
 def _empty(loader: Iterable[Any]) -> NoBatches:

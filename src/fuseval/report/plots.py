@@ -118,6 +118,9 @@ def sweep_figure(sweep: Sweep, metric: str, path: Path) -> Figure:
     for solver in dict.fromkeys(row["solver"] for row in sweep):
         points = sorted((row["model_calls"], row[metric]) for row in sweep if row["solver"] == solver)
         axis.loglog(*zip(*points, strict=True), marker="o", label=solver)
+    calls = sorted({row["model_calls"] for row in sweep})
+    axis.set_xticks(calls, list(map(str, calls)))
+    axis.set_xticks([], minor=True)
     axis.set_xlabel("model calls per sample")
     axis.set_ylabel(metric, **_TEXT)
     axis.legend()

@@ -1,0 +1,1 @@
+"""The `fuseval` command."""

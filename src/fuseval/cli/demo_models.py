@@ -1,0 +1,77 @@
+"""The demo's data and models."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def burgers(count: int, points: int = 64, viscosity: float = 0.04, duration: float = 0.6) -> tuple[Tensor, Tensor]:
+    """Random periodic states, and what `u_t + u u_x = viscosity u_xx` makes of them; each `(count, 1, points)`."""
+    k, steps = torch.arange(points // 2 + 1.0), 150
+    modes = torch.randn(count, 1, len(k), dtype=torch.cfloat) * ((k > 0) & (k < 5)) * 0.35 * points / k.clamp(min=1)
+    start, dt = torch.fft.irfft(modes), duration / steps
+    for _ in range(steps):  # Euler on the advection, with the diffusion solved exactly
+        advection = 0.5j * k * torch.fft.rfft(torch.fft.irfft(modes) ** 2)
+        modes = (modes - dt * advection) * torch.exp(-viscosity * k**2 * dt)
+    return start, torch.fft.irfft(modes)
+
+
+class Velocity(nn.Module):
+    def __init__(self, width: int = 32, blocks: int = 4, halo: int = 8) -> None:
+        super().__init__()
+        self.halo, self.lift, self.out = halo, nn.Conv1d(2, width, 7, padding=3), nn.Conv1d(width, 1, 3, padding=1)
+        self.time = nn.Sequential(nn.Linear(1, 64), nn.SiLU(), nn.Linear(64, 2 * blocks * width))
+        self.blocks = nn.ModuleList(nn.Conv1d(width, width, 5, padding=2) for _ in range(blocks))
+
+    def forward(self, x: Tensor, condition: Tensor, t: Tensor) -> Tensor:
+        h = torch.cat([x, condition], 1)
+        h = self.lift(torch.cat([h[..., -self.halo :], h, h[..., : self.halo]], -1))  # the domain is periodic
+        films = self.time(4 * t[:, None] - 2).view(len(t), len(self.blocks), 2, -1, 1).unbind(1)
+        for block, film in zip(self.blocks, films, strict=True):
+            h = h + block(nn.functional.silu(h * (1 + film[:, 0]) + film[:, 1]))
+        # The straight path from x to the state that the network expects, slowed just before it arrives.
+        return (self.out(h)[..., self.halo : -self.halo] - x) / (1 - t).clamp(min=0.05)[:, None, None]
+
+
+def _energy_and_forces(batch: dict[str, Any], pair: Callable[[Tensor, Tensor], Tensor], training: bool) -> dict[str, Tensor]:
+    """From `pair(distance, silver atoms in the pair)`."""
+    positions, (i, j) = batch["pos"].detach().requires_grad_(), batch["edge_index"]
+    silver = (batch["atomic_numbers"] == 47).float()
+    pairs = pair((positions[i] - positions[j]).norm(dim=1), silver[i] + silver[j]) / 2
+    energy = pairs.new_zeros(len(batch["n_atoms"])).index_add(0, batch["batch"][i], pairs)
+    return {"energy": energy, "forces": -torch.autograd.grad(energy.sum(), positions, create_graph=training)[0]}
+
+
+def _morse(distance: Tensor, silver: Tensor) -> Tensor:
+    return 0.34 * ((1 - torch.exp(-1.4 * (distance - 2.6 - 0.15 * silver))) ** 2 - 1)
+
+
+def clusters(count: int) -> dict[str, Any]:
+    """A labelled batch of jittered clusters of 4 to 18 atoms, in eV and Å."""
+    sizes, hot = torch.randint(4, 19, (count,)), torch.rand(count) < 0.5
+    owner, sites = torch.repeat_interleave(sizes), torch.cartesian_prod(*[torch.arange(3.0)] * 3)
+    jitter = torch.randn(len(owner), 3) * torch.where(hot, 0.16, 0.05)[owner, None]
+    batch = {
+        "pos": 2.8 * torch.cat([sites[:size] for size in sizes]) + jitter,
+        "atomic_numbers": torch.where(torch.rand(len(owner)) < 0.5, 29, 47),
+        "batch": owner,
+        "n_atoms": sizes,
+        "edge_index": (owner[:, None] == owner).fill_diagonal_(False).nonzero().T,
+        "kind": ["hot" if flag else "cold" for flag in hot],
+    }
+    return batch | {name: value.detach() for name, value in _energy_and_forces(batch, _morse, False).items()}
+
+
+class PairPotential(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = nn.Sequential(nn.Linear(2, 32), nn.SiLU(), nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 1))
+
+    def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        def pair(distance: Tensor, silver: Tensor) -> Tensor:
+            nearness = torch.exp(2.8 - distance)
+            return nearness * self.network(torch.stack([nearness, silver - 1], 1))[:, 0]
+
+        return _energy_and_forces(batch, pair, self.training)

@@ -1,0 +1,25 @@
+"""`fuseval info`: the back ends in use, and why."""
+
+import argparse
+import os
+
+import torch
+
+from .. import __version__
+from ..ops.dispatch import choose, cuda_kernels
+
+
+def run(options: argparse.Namespace) -> None:
+    print(f"fuseval {__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
+    kinds = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
+    chosen = {kind: choose(kind, os.environ.get("FUSEVAL_BACKEND")) for kind in kinds}
+    for kind, (name, reason) in chosen.items():
+        print(f"{kind}: {name} ({reason})")
+    if "cuda" not in kinds:
+        print("cuda: torch sees no device")
+    try:
+        print(f"CUDA extension: {cuda_kernels().__name__} is built")
+    except ImportError:
+        print("CUDA extension: not built, which needs nvcc at installation; on a GPU, E0 and error sums run in torch")
+    if options.require and options.require not in [name for name, _ in chosen.values()]:
+        raise ValueError(f"the {options.require} back end is not in use")

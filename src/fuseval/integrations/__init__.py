@@ -1,0 +1,1 @@
+"""Bridges to optional packages. Import the module that you need."""
