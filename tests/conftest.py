@@ -74,8 +74,9 @@ def data():
 def every_lever(monkeypatch):
     """Keep each lever that agrees, however small the job: the engine's way when timings must not matter."""
     monkeypatch.delenv("FUSEVAL_BACKEND", raising=False)
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    torch.use_deterministic_algorithms(True)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
+    torch.use_deterministic_algorithms(False)
     torch.set_num_threads(threads)

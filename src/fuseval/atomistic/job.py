@@ -30,6 +30,7 @@ class Prediction:
     unit, grad, repeats, regroups_untraced, fuses = "atoms and edges", True, 1.0, True, True
     obstacle, most_batches, variant = None, None, None
     poisons = 30.0, 0.1  # atoms far apart, and atoms nearly on top of each other
+    least_cost = 4  # two atoms and their edges
     floor = 0.1  # the forces in a perfect crystal are rounding errors
 
     def __init__(self, model: Any, device: torch.device | str | None, targets: Sequence[str], recurring: bool) -> None:

@@ -59,6 +59,7 @@ class Job(Protocol[R]):
     variant: Hashable  # what else a whole run depends on
     obstacle: str | None  # why only the plain call can be used
     unit: str  # of `Rows.costs`
+    least_cost: int  # a row that costs less says nothing about the model
     repeats: float  # how many brief runs a whole run is worth
     grad: bool  # whether the plain call runs under autograd
     poisons: tuple[float, float]  # extreme factors for `Rows.poisoned`

@@ -40,7 +40,7 @@ def lanes(count: int, halt: threading.Event) -> Iterator[ThreadPoolExecutor]:
     started, pool = threading.Barrier(count + 1), ThreadPoolExecutor(count, "fuseval-lane")
     # glibc returns freed memory to the system until it has seen a large block freed. Without this, a lane
     # spends a third of its time faulting the same pages in again.
-    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
+    torch.UntypedStorage(30 << 20, device="cpu")
     with contextlib.ExitStack() as stack:
         stack.callback(_set_threads, torch.get_num_threads(), count)
         stack.callback(halt.clear)

@@ -23,6 +23,10 @@ from .windows import Window, concatenated, windows
 SHORTEST = 0.02  # seconds; a shorter plain pass can't repay the checks
 
 
+class Faulty(Blocked):
+    """The model failed under observation. If the fault is its own, the plain call raises it again."""
+
+
 @dataclass
 class Memory:
     """What an engine remembers of a kind of job."""
@@ -53,6 +57,11 @@ class Pass(Generic[R]):
             self.advance(1)
 
     def run(self, first: R, rest: Iterator[R], tune: bool) -> None:
+        while first.costs.max() < self.job.least_cost:
+            self.run_plain([first], "the batches are too small to tell anything from")
+            if (following := next(rest, None)) is None:
+                return None
+            first = following
         memory, everything = self.memory, itertools.chain([first], rest)
         if memory.choice and memory.choice.plan == self.plain:
             self.run_plain(everything, "")
@@ -82,9 +91,11 @@ class Pass(Generic[R]):
                 seen = self._screen(first)
             except Blocked as blocked:
                 self.consume(first, outputs)
-                return rest, str(blocked)
+                return rest, self._give_up(str(blocked))
+        except Faulty as fault:
+            return everything, str(fault)
         except Blocked as blocked:
-            return everything, str(blocked)
+            return everything, self._give_up(str(blocked))
 
         expected = None if memory.choice else self._measure(first, seen)
         if expected is not None and (reason := self._why_not_plan(tune)):
@@ -99,13 +110,18 @@ class Pass(Generic[R]):
             try:
                 self._plan(first, window, expected)
                 ready = self._take_up(self._screen(first), window, stack)
-            except Blocked:
-                memory.choice = None
+            except Blocked as blocked:
+                self._give_up(str(blocked))
         self.preparing, stream = time.perf_counter() - began, itertools.chain([window], stream)
         if ready is None:
             return (batch for window in stream for batch in window.batches), "the plan failed its check"
         self._execute(stream, *ready)
         return None
+
+    def _give_up(self, reason: str) -> str:
+        """For good: a model that was seen to keep state may only seem to have stopped."""
+        self.memory.choice = Choice(self.plain, reason, deviation=self.memory.deviation)
+        return reason
 
     def _why_not_plan(self, tune: bool) -> str | None:
         if not tune:
@@ -129,8 +145,7 @@ class Pass(Generic[R]):
             except Blocked:
                 raise
             except Exception as error:
-                # If the fault is the model's own, the plain call raises it again.
-                raise Blocked(describe(error)) from None
+                raise Faulty(describe(error)) from None
 
     def _measure(self, first: R, seen: Screening[R]) -> Outputs:
         """Time the plain call on the first batch, and return its outputs in full precision."""
@@ -200,6 +215,8 @@ class Pass(Generic[R]):
         """A chunk's outputs; from the plain call if anything is amiss. An error of the model's own comes from there."""
         plan, failure = self.used.plan, None
         try:
+            if self.memory.choice and self.memory.choice.plan == self.plain:
+                raise Unfit  # the plan was given up in this pass
             outputs = result()
             # A Winograd tile spreads a NaN further than the convolution would.
             if not (plan.traced and plan.kernels) or all(np.isfinite(v.float().numpy()).all() for v in outputs.values()):
@@ -214,7 +231,7 @@ class Pass(Generic[R]):
         if failure == "memory" and plan.rows:
             self.memory.choice = replace(self.used, plan=replace(plan, rows=max(1, plan.rows // 2)))
         elif failure:
-            self.memory.choice = Choice(self.plain, f"the plan was given up: {failure}", deviation=self.used.deviation)
+            self._give_up(f"the plan was given up: {failure}")
         return outputs
 
 

@@ -16,6 +16,7 @@ from .job import Blocked, Job, Outputs, R, Runner
 from .lanes import lanes, replica
 from .plan import Plan
 from .program import Code, Tracer
+from .snapshot import Snapshot
 from .swaps import swapped
 from .tape import Role, Tape
 from .watch import Fingerprint
@@ -79,16 +80,19 @@ def build(job: Job[R], plan: Plan, chunks: Sequence[R], kept: Kept, seen: Finger
         return torch.inference_mode()(job.traced(tracer, chunks, plan.rows is not None))
     if plan.lanes == 1:
         return eager(job, plan)
-    idle: queue.SimpleQueue[Runner[R]] = queue.SimpleQueue()
-    for _ in range(plan.lanes):
-        idle.put(eager(job, plan, replica(job.model)))
+    idle: queue.SimpleQueue[tuple[Runner[R], Snapshot]] = queue.SimpleQueue()
+    for model in [replica(job.model) for _ in range(plan.lanes)]:
+        idle.put((eager(job, plan, model), Snapshot(model)))
 
     def on_a_replica(rows: R, brief: bool) -> Outputs:
-        run = idle.get()
+        run, state = idle.get()
         try:
-            return run(rows, brief)
+            outputs = run(rows, brief)
+            if not brief and state.changes():
+                raise Blocked("the model keeps state between calls")
+            return outputs
         finally:
-            idle.put(run)
+            idle.put((run, state))
 
     return on_a_replica
 

@@ -29,11 +29,11 @@ class Screening(Generic[R]):
 
 
 def screen(job: Job[R], plain: Runner[R], batch: R, whole: bool) -> Screening[R]:
-    """Watch a brief plain run of the batch's cheapest row, or of all of it.
+    """Watch a brief plain run of the batch's cheapest informative row, or of all of it.
 
     Raises `Blocked` if the model is random or keeps state. Either way the run leaves no trace.
     """
-    start = 0 if whole else int(batch.costs.argmin())
+    start = 0 if whole else int(np.where(batch.costs < job.least_cost, np.inf, batch.costs).argmin())
     rows = batch if whole else batch.take(start, start + 1)
     state, generators = Snapshot(job.model), generator_states(job.device)
     try:

@@ -110,6 +110,7 @@ class Trials(Generic[R]):
                 raise Blocked("these batches can't be merged or split")
             probe_rows(job, eager(job, Plan()), seen, _tolerance(job, Plan(), self.choice), thorough=True)
             self.choice.ops = seen.fingerprint.ops
+            self._agree_at_the_start(eager(job, Plan())(first.take(0, 1), True), Plan())
         except Exception as error:
             mixes = describe(error)
         room = batch + _EXTRA_MEMORY.get(job.device.type, 0) * int(seen.rows.costs.sum()) // max(seen.memory, 1)
@@ -150,12 +151,16 @@ class Trials(Generic[R]):
                 return (now(job.device) - begin) / repeats, outputs
 
             took, outputs = lap(1)
-            got = concatenated(outputs)
-            shared = {name: min(len(got.get(name, value)), len(value)) for name, value in self.expected.items()}
-            _agree(job, *({n: v[: shared.get(n)] for n, v in o.items()} for o in (got, self.expected)), tolerance)
+            self._agree_at_the_start(concatenated(outputs), plan)
             for _ in range(3 if took < _QUICK else took < 10 * _QUICK):
                 took = min(took, lap(math.ceil(0.003 / took))[0])
         return took / sum(int(chunk.costs.sum()) for chunk in sample)
+
+    def _agree_at_the_start(self, got: Outputs, plan: Plan) -> None:
+        """Compare the rows that `got` shares with the first batch."""
+        shared = {name: min(len(got.get(name, value)), len(value)) for name, value in self.expected.items()}
+        got, expected = ({name: v[: shared.get(name)] for name, v in outputs.items()} for outputs in (got, self.expected))
+        _agree(self.job, got, expected, _tolerance(self.job, plan, self.choice))
 
     def _overhead(self, plan: Plan) -> float:
         """The seconds that a pass spends on checking and setting up the plan."""

@@ -119,18 +119,26 @@ def _all_nan(tensor: Tensor) -> bool:
 class Poison(Watch):
     """For a call in which some rows hold extreme values.
 
-    A value that is NaN throughout has been reduced over all rows, whether or not it reaches the
-    output at these weights and this time.
+    A value that is NaN throughout has been reduced over all rows. If the call goes on to use it, rows are
+    mixed, whether or not that reaches the output at these weights and this time. (The total energy that
+    is handed to autograd is not used.)
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._reduced: dict[int, tuple[Tensor, Any]] = {}  # by memory: such a value, and the op that made it
+
     def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
-        source = next(tensors_in(args), None)
+        sources, name = list(tensors_in(args)), op.name()
+        if op.is_view or name.endswith("_like") or "::new_" in name or not sources:
+            return
+        for source in sources:
+            if memory(source) in self._reduced:
+                self.object(f"the model mixes rows ({self._reduced[memory(source)][1]})")
         for tensor in tensors_in(result):
-            if source is None or not source.is_floating_point() or op.is_view or "empty" in op.name():
-                continue
             if tensor.is_floating_point():
-                if _all_nan(tensor) and op is not aten.full_like.default and not any(map(_all_nan, tensors_in(args))):
-                    self.object(f"the model mixes rows ({op})")
-            elif op is aten._to_copy.default and not tensor.is_cpu and not source.abs().max() < 2**15:
+                if _all_nan(tensor) and not any(map(_all_nan, sources)):
+                    self._reduced[memory(tensor)] = tensor, op
+            elif op is aten._to_copy.default and not tensor.is_cpu and not sources[0].abs().lt(2**15).all():
                 # As an index, it would trip an assertion on the device, from which no process recovers.
                 self.object("the model turns its input into indices, so it can't be probed on a GPU")

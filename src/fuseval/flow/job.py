@@ -76,7 +76,7 @@ def _declared_device(objective: Any) -> Any:
 class Sampling:
     """The fused loop where it may replace the objective's `sample()`, and that method elsewhere."""
 
-    unit, grad, floor, poisons = "rows", False, 0.0, (1e6, -1e6)
+    unit, least_cost, grad, floor, poisons = "rows", 1, False, 0.0, (1e6, -1e6)
     regroups_untraced, fuses, recurring = False, False, True
 
     def __init__(

@@ -1,0 +1,228 @@
+"""Whatever a model does, tuning gives the number of `tune=False`: now, and after it has changed."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from toys import Net, fields, kept
+
+from fuseval import FlowEvaluator, VelocityField
+
+
+class Awkward(Net):
+    """Misbehaves through `quirk(self, v, x, condition, t)` while `active` is set."""
+
+    def __init__(self, quirk, active):
+        super().__init__()
+        self.quirk, self.active = quirk, active
+        self.calls, self.history, self.cache, self.peak = 0, [], None, 0.0
+        self.generator, self.numpy = torch.Generator().manual_seed(3), np.random.default_rng(3)
+        self.norm = nn.BatchNorm1d(1)
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x, condition, t):
+        v = super().forward(x, condition, t)
+        return self.quirk(self, v, x, condition, t.view(-1, 1, 1)) if self.active else v
+
+
+def counting(m, v, x, c, t):
+    m.calls += 1
+    return v * (2 if m.calls > 20 else 1)
+
+
+def remembering(m, v, x, c, t):
+    previous, m.cache = m.cache, v
+    return v if previous is None or previous.shape != v.shape else v + previous
+
+
+def caching_the_first_batch(m, v, x, c, t):
+    m.cache = c.std() if m.cache is None else m.cache
+    return v * m.cache
+
+
+def caching_by_identity(m, v, x, c, t):
+    if m.cache is None or m.cache[0] is not c:
+        m.cache = c, c.sin()
+    return v + m.cache[1]
+
+
+def scratching(m, v, x, c, t):
+    m.cache = v.tanh()
+    return m.cache + x
+
+
+def lending_an_attribute(m, v, x, c, t):
+    m.cache = v
+    v, m.cache = v.cos() * float(t[0]) + m.cache, None
+    return v
+
+
+def latching(m, v, x, c, t):
+    m.peak = max(m.peak, float(v.abs().max()))
+    return v / m.peak
+
+
+def latching_late(m, v, x, c, t):
+    m.peak = 1.0 if c.abs().max() > 50 else m.peak
+    return v + m.peak
+
+
+def logging(m, v, x, c, t):
+    m.history.append(None)
+    return v + len(m.history) // 30
+
+
+def writing_through_a_view(m, v, x, c, t):
+    out = torch.zeros_like(v)
+    flat = out.view(-1)
+    out[..., :4] = v[..., 4:]
+    out += t
+    return flat.view_as(v) + v
+
+
+def rescaling_above(limit):
+    return lambda m, v, x, c, t: v / (c.abs().max() / limit).clamp(min=1)
+
+
+PLAIN, BATCHES, EVERYTHING = set(), {"kernels", "lanes"}, {"kernels", "lanes", "rows per call", "tracing and hoisting"}
+WHOLE = EVERYTHING - {"rows per call"}
+# quirk, and the levers that it leaves
+ZOO = {
+    "torch noise": (lambda m, v, x, c, t: v + torch.randn_like(v), PLAIN),
+    "own generator": (lambda m, v, x, c, t: v + torch.randn(v.shape, generator=m.generator), PLAIN),
+    "dropout": (lambda m, v, x, c, t: nn.functional.dropout(v, 0.5, training=True), PLAIN),
+    "python noise": (lambda m, v, x, c, t: v * random.random(), PLAIN),
+    "numpy noise": (lambda m, v, x, c, t: v * np.random.rand(), PLAIN),
+    "numpy generator": (lambda m, v, x, c, t: v * m.numpy.random(), PLAIN),
+    "counter": (counting, PLAIN),
+    "growing list": (logging, PLAIN),
+    "buffer": (lambda m, v, x, c, t: v * m.total.add_(0.01), PLAIN),
+    "running statistics": (lambda m, v, x, c, t: m.norm.train()(v) + m.norm.running_mean, PLAIN),
+    "recurrent": (remembering, PLAIN),
+    "latch": (latching, PLAIN),
+    "cache by identity": (caching_by_identity, PLAIN),
+    "writes to x": (lambda m, v, x, c, t: v + x.mul_(0.9), PLAIN),
+    "writes to the condition": (lambda m, v, x, c, t: v + c.mul_(0.9), PLAIN),
+    "branch on x": (lambda m, v, x, c, t: v if x.abs().max() < 2.5 else -v, BATCHES),
+    "branch on t": (lambda m, v, x, c, t: v if t[0] < 0.5 else -v, BATCHES),
+    "tolist": (lambda m, v, x, c, t: v * t.flatten().tolist()[0], BATCHES),
+    "numpy": (lambda m, v, x, c, t: v + torch.from_numpy(np.sin(x.numpy())), BATCHES),
+    "boolean index": (lambda m, v, x, c, t: v + x[x > 0].sum() / 50, BATCHES),
+    "lent attribute": (lending_an_attribute, BATCHES),
+    "batch mean": (lambda m, v, x, c, t: v - v.mean(0), WHOLE),
+    "neighbour": (lambda m, v, x, c, t: v + x.roll(1, 0), WHOLE),
+    "cumulative": (lambda m, v, x, c, t: v + x.flip(0).cumsum(0).flip(0), WHOLE),
+    "batch size": (lambda m, v, x, c, t: v / len(v), WHOLE),
+    "row position": (lambda m, v, x, c, t: v + torch.arange(len(v)).view(-1, 1, 1), WHOLE),
+    "rescale above a threshold": (rescaling_above(2.8), WHOLE),
+    "rescale that scrubs NaN": (lambda m, v, x, c, t: v / (c.nan_to_num().abs().max() / 2.8).clamp(min=1), WHOLE),
+    "mixes at midway": (lambda m, v, x, c, t: torch.where((t - 0.5).abs() < 0.2, v.mean(0), v), WHOLE),
+    "first-use cache": (caching_the_first_batch, EVERYTHING),
+    "scratch attribute": (scratching, EVERYTHING),
+    "writes to t": (lambda m, v, x, c, t: v + t.mul_(3) + t, EVERYTHING),
+    "writes through a view": (writing_through_a_view, EVERYTHING),
+    "scalar time": (lambda m, v, x, c, t: v + t[:1].expand_as(v).sin(), EVERYTHING),
+    "returns its input": (lambda m, v, x, c, t: x, EVERYTHING),
+    "ignores x": (lambda m, v, x, c, t: c * t, EVERYTHING),
+    "constant": (lambda m, v, x, c, t: v * torch.tensor(m.out.weight.abs().max().item()), EVERYTHING),
+    "NaN in one row": (lambda m, v, x, c, t: v * (2.8 - c.abs().amax(2, True)).sqrt(), EVERYTHING),
+}
+
+
+def twins(build, **options):
+    """A tuned evaluator and a plain one, each on its own copy of a model."""
+    evaluators = []
+    for tune in (True, False):
+        torch.manual_seed(0)
+        loader = DataLoader(fields(), 4)
+        evaluators.append(FlowEvaluator(VelocityField(build()), loader, n_steps=4, tune=tune, **options))
+    return evaluators
+
+
+def same(tuned, plain):
+    assert tuned() == pytest.approx(plain(), rel=2e-6, nan_ok=True), tuned.explain()
+    ours, theirs = (evaluator.report().per_sample["rel_l2"] for evaluator in (tuned, plain))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_the_zoo(every_lever, name, from_the_start):
+    quirk, levers = ZOO[name]
+    evaluators = twins(lambda: Awkward(quirk, from_the_start), ensemble_size=2)
+    for _ in range(2):
+        same(*evaluators)
+        for evaluator in evaluators:
+            evaluator.objective.model.active = True
+    same(*evaluators)
+    if from_the_start:
+        assert kept(evaluators[0]) == levers, evaluators[0].explain()
+
+
+CHANGES = {
+    "hook": lambda m: m.lift.register_forward_hook(lambda module, inputs, out: out.clamp(max=1.5)),
+    "submodule": lambda m: m.time.__setitem__(1, nn.Tanh()),
+    "attribute": lambda m: setattr(m, "quirk", rescaling_above(2.0)),
+    "parametrization": lambda m: nn.utils.parametrizations.weight_norm(m.out).parametrizations.weight.original0.data.mul_(2),
+    "dtype": lambda m: m.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_calls(every_lever, change):
+    evaluators = twins(lambda: Awkward(rescaling_above(1e30), change == "attribute"))
+    same(*evaluators)
+    for evaluator in evaluators:
+        CHANGES[change](evaluator.objective.model)
+    same(*evaluators)
+    assert "tuned" in evaluators[0].explain()
+
+
+def test_a_constant_that_only_later_rows_feel(every_lever):
+    evaluators = twins(lambda: Awkward(lambda m, v, x, c, t: v * c.clamp(max=m.peak + 2.5), True))
+    same(*evaluators)
+    for evaluator in evaluators:
+        evaluator.objective.model.peak = -0.3
+    same(*evaluators)
+
+
+def test_agreement_at_initialisation_proves_nothing(every_lever):
+    evaluators = twins(lambda: Awkward(lambda m, v, x, c, t: v + m.total * torch.arange(len(v)).view(-1, 1, 1), True))
+    same(*evaluators)
+    assert "rows per call" in kept(evaluators[0])
+    for evaluator in evaluators:
+        evaluator.objective.model.total += 1
+    same(*evaluators)
+
+
+def test_a_recording_hook_sees_exactly_the_plain_calls(every_lever):
+    seen = [], []
+    for evaluator, shapes in zip(twins(Net), seen, strict=True):
+        evaluator.objective.model.register_forward_hook(lambda m, i, out, shapes=shapes: shapes.append(out.shape))
+        evaluator()
+    assert seen[0] == seen[1] and len(seen[0]) == 24
+
+
+def test_state_that_only_a_later_batch_changes(every_lever):
+    evaluators = twins(lambda: Awkward(latching_late, True))
+    for evaluator in evaluators:
+        evaluator.data_loader.dataset[9]["input"] += 100
+    same(*evaluators), same(*evaluators)
+    assert evaluators[0].objective.model.peak == 1 and "keeps state" in evaluators[0].explain()
+
+
+def test_a_model_that_insists_on_its_batch_size(every_lever):
+    evaluators = twins(lambda: Awkward(lambda m, v, x, c, t: v.view(4, 1, 8), True), max_batches=5)
+    same(*evaluators), same(*evaluators)
+    assert kept(evaluators[0]) == WHOLE
+
+
+def test_merged_members_are_capped(every_lever):
+    for cap in (1, None):
+        evaluator = twins(Net, ensemble_size=4, ensemble_chunk_size=cap)[0]
+        evaluator()
+        (memory,) = evaluator.engine._memories.values()
+        assert memory.choice.plan.rows <= 4 if cap else memory.choice.plan.rows > 4

@@ -1,0 +1,104 @@
+"""Whatever a potential does, tuning gives the pairs of `tune=False`."""
+
+import pytest
+import torch
+from toys import Springs, kept, molecules
+
+from fuseval import AtomisticEvaluator
+
+
+class Awkward(Springs):
+    def __init__(self, quirk):
+        super().__init__()
+        self.quirk, self.calls = quirk, 0
+
+    def atomic(self, features, batch):
+        return self.quirk(self, super().atomic(features, batch), batch)
+
+
+def counting(m, e, b):
+    m.calls += 1
+    return e * m.calls
+
+
+def scatter(e, b):
+    return e.new_zeros(len(b["n_atoms"])).index_add(0, b["batch"], e)
+
+
+FUSED = {"fusion", "lanes", "rows per call"}
+EAGER = {"autograd", "kernels", "lanes", "rows per call"}
+WHOLE = EAGER - {"rows per call"}
+ZOO = {
+    "well-behaved": (lambda m, e, b: e, FUSED),
+    "within a structure": (lambda m, e, b: e * scatter(e, b)[b["batch"]], FUSED),
+    "checks its input": (lambda m, e, b: e if (b["atomic_numbers"] > 0).all() else -e, FUSED),
+    "counts structures on the host": (lambda m, e, b: e + e.new_zeros(int(b["batch"].max()) + 1)[b["batch"]], FUSED),
+    "negative index": (lambda m, e, b: e * m.embed.weight[b["atomic_numbers"] - 9, 0], FUSED - {"fusion"}),
+    "selects by element": (lambda m, e, b: e.index_put((b["atomic_numbers"] == 1,), 2 * e[b["atomic_numbers"] == 1]), EAGER),
+    "loops over structures": (lambda m, e, b: torch.cat([part.cumsum(0) for part in e.split(b["n_atoms"].tolist())]), EAGER),
+    "batch mean": (lambda m, e, b: e - e.mean(), WHOLE),
+    "rescale above a threshold": (lambda m, e, b: e / (e.abs().max() / 3).clamp(min=1), WHOLE),
+    "branch on the batch": (lambda m, e, b: e if e.abs().max() < 3 else e / 2, WHOLE),
+    "number of structures": (lambda m, e, b: e / len(b["n_atoms"]), WHOLE),
+    "noise": (lambda m, e, b: e * torch.rand_like(e), set()),
+    "counter": (counting, set()),
+}
+
+
+def twins(quirk, **options):
+    evaluators = []
+    for tune in (True, False):
+        torch.manual_seed(0)
+        loader = [molecules(torch.randint(1, 9, (4,)).tolist()) for _ in range(9)]
+        evaluators.append(AtomisticEvaluator(Awkward(quirk), loader, keep_pairs=True, tune=tune, **options))
+    return evaluators
+
+
+def same(tuned, plain):
+    assert tuned() == pytest.approx(plain(), rel=1e-5), tuned.explain()
+    torch.testing.assert_close(tuned.report().pairs, plain.report().pairs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_the_zoo(every_lever, name, from_the_start):
+    quirk, levers = ZOO[name]
+    evaluators = twins(quirk if from_the_start else ZOO["well-behaved"][0])
+    for _ in range(3):
+        same(*evaluators)
+        for evaluator in evaluators:
+            evaluator.model.quirk = quirk
+            evaluator.model.out.weight.data *= 1.1
+    if from_the_start:
+        assert kept(evaluators[0]) >= levers and ("rows per call" in levers) == ("rows per call" in kept(evaluators[0])), evaluators[0].explain()
+
+
+def test_isolated_atoms_at_the_start_hide_nothing(every_lever):
+    evaluators = twins(ZOO["rescale above a threshold"][0])
+    atom = molecules([1, 1])
+    for evaluator in evaluators:
+        evaluator.loader.insert(0, atom)
+    same(*evaluators)
+    assert kept(evaluators[0]) == WHOLE
+
+
+def test_energies_alone_need_no_backward_pass(every_lever):
+    evaluators = twins(ZOO["selects by element"][0], targets=["energy"])
+    same(*evaluators)
+    assert "no backward pass" in evaluators[0].explain()
+
+
+@pytest.mark.parametrize("odd", ["larger", "single atoms", "extra field", "ambiguous field"])
+def test_later_batches_unlike_the_first(every_lever, monkeypatch, odd):
+    monkeypatch.setattr("fuseval.engine.windows.WINDOW_BYTES", 10_000)
+    evaluators = twins(ZOO["well-behaved"][0])
+    batch = {
+        "larger": molecules([40, 2]),
+        "single atoms": molecules([1] * 200),
+        "extra field": molecules([3, 4], weight=torch.tensor([0, 1])),
+        "ambiguous field": molecules([2, 2], marks=torch.ones(4)),
+    }[odd]
+    for evaluator in evaluators:
+        evaluator.loader.insert(6, batch)
+    same(*evaluators)
+    assert kept(evaluators[0]) == FUSED
