@@ -18,6 +18,8 @@ inline Floats exponential(Floats x) {
   return x < -86 ? zero : series * power;
 }
 
+inline Floats silu(Floats x) { return x / (1 + exponential(-x)); }
+
 // n ln 2 + log m with 1 + x = 2ⁿ m, m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
 inline Floats log_one_plus(Floats x) {
   const Floats zero = {}, u = 1 + x;

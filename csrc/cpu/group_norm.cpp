@@ -4,8 +4,8 @@
 namespace fuseval::cpu {
 
 void group_norm(Out<float> out, In<float> x, In<float> offset, In<float> weight, In<float> bias, Index samples,
-                Index points, Index channels, Index groups, double epsilon, bool silu) {
-  const Index size = points * channels, members = channels / groups, run = 32;
+                Index points, Index channels, Index groups, double epsilon, bool activate) {
+  const Index size = points * channels, members = channels / groups, run = 64;
   parallel_for(samples, samples * size, [&](Index sample) {
     const float* in = x + sample * size;
     // Each channel's mean and scatter: runs summed in float32 about their first point, merged in float64.
@@ -52,7 +52,7 @@ void group_norm(Out<float> out, In<float> x, In<float> offset, In<float> weight,
         const Index left = size - at - c;
         const Floats y = (load<Floats>(in + at + c, left) - load<Floats>(centre + c)) * load<Floats>(gain + c) +
                          load<Floats>(lift + c);
-        store(to + at + c, silu ? y / (1 + exponential(-y)) : y, left);
+        store(to + at + c, activate ? silu(y) : y, left);
       }
     }
   });

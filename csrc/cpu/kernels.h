@@ -29,7 +29,9 @@ bool error_stats(Out<double> out, Array prediction, Array label, In<bool> keep, 
 
 void pack(Out<float> out, In<float> matrix, Index depth, Index columns, Index row_stride, Index column_stride);
 
-void linear(Out<float> out, In<float> x, In<float> packed, In<float> bias, Index rows, Index depth, Index columns);
+// `activation` is 0 for none, 1 for ReLU and 2 for SiLU. It comes before the residual is added.
+void linear(Out<float> out, In<float> x, In<float> packed, In<float> bias, In<float> residual, Index rows, Index depth,
+            Index columns, int activation);
 
 using Extent = std::array<Index, 2>;  // height, width
 
@@ -39,7 +41,7 @@ void convolution(Out<float> out, In<float> x, In<float> packed, In<float> bias, 
                  Index inputs, Index outputs, Extent image, Extent filter, Extent padding);
 
 void group_norm(Out<float> out, In<float> x, In<float> offset, In<float> weight, In<float> bias, Index samples,
-                Index points, Index channels, Index groups, double epsilon, bool silu);
+                Index points, Index channels, Index groups, double epsilon, bool activate);
 
 // Returns false if an index is out of range.
 bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<float>>& tensors, Out<float> saved,

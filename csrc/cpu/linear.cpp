@@ -1,5 +1,7 @@
 #include "cpu/linear.h"
 
+#include "cpu/exponential.h"
+
 namespace fuseval::cpu {
 namespace {
 
@@ -72,9 +74,17 @@ void pack(Out<float> out, In<float> matrix, Index depth, Index columns, Index ro
   });
 }
 
-void linear(Out<float> out, In<float> x, In<float> packed, In<float> bias, Index rows, Index depth, Index columns) {
-  parallel_blocks(rows, 96, rows * depth * columns / 32, [&](Index begin, Index end) {
+void linear(Out<float> out, In<float> x, In<float> packed, In<float> bias, In<float> residual, Index rows, Index depth,
+            Index columns, int activation) {
+  const Index block = 6 * ceil_div(rows, 6 * ceil_div(rows, 120));
+  parallel_blocks(rows, block, rows * depth * columns / 32, [&](Index begin, Index end) {
     multiply(out + begin * columns, columns, x + begin * depth, depth, packed, bias, end - begin, depth, columns);
+    for (Index at = begin * columns; (activation || residual) && at < end * columns; at += float_lanes) {
+      const Index left = end * columns - at;
+      Floats y = load<Floats>(out + at, left);
+      y = activation == 1 ? (y < 0 ? Floats{} : y) : activation == 2 ? silu(y) : y;
+      store(out + at, residual ? y + load<Floats>(residual + at, left) : y, left);
+    }
   });
 }
 

@@ -31,6 +31,7 @@ WHOLE = EAGER - {"rows per call"}
 ZOO = {
     "well-behaved": (lambda m, e, b: e, FUSED),
     "within a structure": (lambda m, e, b: e * scatter(e, b)[b["batch"]], FUSED),
+    "tied into the graph": (lambda m, e, b: e + b["pos"].sum() * 0.0, FUSED),
     "checks its input": (lambda m, e, b: e if (b["atomic_numbers"] > 0).all() else -e, FUSED),
     "counts structures on the host": (lambda m, e, b: e + e.new_zeros(int(b["batch"].max()) + 1)[b["batch"]], FUSED),
     "negative index": (lambda m, e, b: e * m.embed.weight[b["atomic_numbers"] - 9, 0], FUSED - {"fusion"}),

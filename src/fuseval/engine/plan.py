@@ -81,8 +81,7 @@ def _fusion(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 
 def _autograd(best: Callable[[], Plan], at: Situation) -> Proposals:
-    _require(not best().fused, _IN_FUSION)
-    _require(at.grad, "the call runs without it")
+    _require(at.grad and not best().traced, "the call runs without it")
     yield replace(best(), autograd="frozen"), "parameters are frozen"
     yield replace(best(), autograd="off"), "the targets need no backward pass"
 
@@ -152,11 +151,11 @@ class Entry(NamedTuple):
 LEVERS = [
     Entry("rows per call", _split, 0.8),
     Entry("fusion", _fusion, 1.2),
-    Entry("autograd", _autograd, 0.9),
     Entry("tracing and hoisting", _tracing, 0.7),
+    Entry("lanes", _lanes, 0.9),
     Entry("kernels", _kernels),
     Entry("full precision", _full_precision),
-    Entry("lanes", _lanes, 0.9),
+    Entry("autograd", _autograd, 0.97),
     Entry("rows per call", _rows),
     Entry("compile", _compile, hurried=False),
     Entry("CUDA graphs", _graphs, hurried=False),
@@ -164,19 +163,19 @@ LEVERS = [
 
 
 def search(
-    plan: Plan, seconds: float, at: Situation, trial: Callable[[Plan], float], has_time: Callable[[float], bool] | None
+    plan: Plan, seconds: float, at: Situation, trial: Callable[[Plan], float], has_time: Callable[[Plan, float], bool] | None
 ) -> tuple[Plan, float, list[Verdict]]:
     """Try the levers in turn, each on top of those kept so far. Returns the plan, its time and the verdicts.
 
-    `trial` times a plan, or raises if it disagrees with the plain call. `has_time` is told the best time
-    so far. Without it no choice depends on a timing: a lever is kept as soon as it agrees.
+    `trial` times a plan, or raises if it disagrees with the plain call. `has_time` is told the proposal and the
+    best time so far. Without it no choice depends on a timing: a lever is kept as soon as it agrees.
     """
     verdicts: dict[str, Verdict] = {}
     for name, lever, least_gain, hurried in LEVERS:
         before, kept, reason, closest = seconds, None, "there is nothing to try", None
         try:
             for proposal, description in lever(lambda: plan, at):  # noqa: B023 - it has to see the latest plan
-                _require(not (hurried and has_time) or has_time(seconds), "planning ran out of time")
+                _require(not (hurried and has_time) or has_time(proposal, seconds), "planning ran out of time")
                 took = trial(proposal)
                 if has_time is None or took * least_gain < seconds:
                     plan, seconds, kept = proposal, took, description

@@ -59,13 +59,13 @@ class Code:
         self.steps, self.outputs, self.inputs = tape.steps, outputs, tape.inputs
         self.witness: Any = None  # the fingerprint of the model that was last recorded
         self.weights: dict[Slot, Tensor | int] = {}  # a constant, or a position among that fingerprint's tensors
-        graph = fx.Graph()
+        graph, (steps, last_write) = fx.Graph(), tape.without_simple_writes()
         self.nodes: dict[Slot, fx.Node] = {}
 
         def name(slot: Any, node: fx.Node) -> None:
             if isinstance(slot, Slot):
                 # A value that is overwritten later has to be made afresh in every call.
-                volatile = slot.number <= tape.last_write.get(slot.base, 0)
+                volatile = slot.number <= last_write.get(slot.base, 0)
                 node.meta.update(slot=slot, volatile=volatile, role=Role.STATE if volatile else Role.WEIGHTS)
                 self.nodes.setdefault(slot, node)
 
@@ -75,7 +75,7 @@ class Code:
         for slot in [*tape.inputs, *tape.weights]:
             name(slot, graph.placeholder(f"input_{slot.number}"))
             self.nodes[slot].meta["role"] = slot.role
-        for step in tape.steps:
+        for step in steps:
             node = graph.call_function(step.op, *fx.node.map_aggregate((tuple(step.args), step.kwargs), resolve))
             name(step.result, node)
             if isinstance(step.result, int | float) and any(self.nodes[s].meta["slot"].role for s in step.args if isinstance(s, Slot)):
@@ -84,7 +84,7 @@ class Code:
                 name(slot, graph.call_function(operator.getitem, (node, position)))
                 node.meta["role"] = node.meta.get("role", 0) | node.next.meta.get("role", 0)
         output = graph.output([self.nodes[slot] for slot in outputs.values()])
-        rewrite.optimise(graph, plan.kernels, plan.compiled)
+        rewrite.optimise(graph, plan)
 
         self.stages = {}
         for role in (Role.WEIGHTS, Role.CONTEXT, Role.TIME, Role.STATE):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ..ops import layers
+from .plan import Plan
 from .tape import Role
 from .watch import aten
 
@@ -22,10 +23,10 @@ def stage(node: fx.Node) -> Role:
     return Role(role) if role in (Role.WEIGHTS, Role.CONTEXT, Role.TIME) else Role.STATE
 
 
-def optimise(graph: fx.Graph, kernels: bool, compiled: bool) -> None:
+def optimise(graph: fx.Graph, plan: Plan) -> None:
     """Rewrite `graph` in place, and give every node its role."""
     graph.eliminate_dead_code()
-    for rules in (_TIDY, _KERNELS, _FUSIONS) if kernels else (_TIDY,):
+    for rules in [_TIDY, *[_KERNELS] * plan.kernels, *[_FUSIONS] * (plan.kernels and not plan.fused)]:
         for node in list(graph.nodes):
             _inherit_role(node)
             rule = rules.get(node.target)
@@ -33,11 +34,19 @@ def optimise(graph: fx.Graph, kernels: bool, compiled: bool) -> None:
                 better = rule and rule(node, *node.args, **node.kwargs)
             if better:
                 node.replace_all_uses_with(better)
+                graph.erase_node(node)
         graph.eliminate_dead_code()
     for node in graph.nodes:
         _inherit_role(node)
-        if compiled and stage(node) == Role.STATE and node.target in layers.FAKES:
+        if plan.compiled and stage(node) == Role.STATE and node.target in layers.FAKES:
             node.target = _operator(node.target)
+        elif plan.compiled and node.target is layers.pointwise:
+            node.target, node.args = _pointwise_in_torch, (*node.args[:2], node.args[3])
+
+
+def _pointwise_in_torch(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """The kernel's layout follows its input's, which is the compiler's to choose."""
+    return torch.nn.functional.linear(x.movedim(1, -1), matrix, bias).movedim(-1, 1)
 
 
 @functools.cache
@@ -110,7 +119,7 @@ def _matrix_product(node: fx.Node, x: fx.Node, matrix: fx.Node, bias: fx.Node | 
     columns = node.meta["slot"].shape[1]
     if stage(matrix) != Role.WEIGHTS or not _float32(x, matrix, bias) or (bias and _shape(bias) != (columns,)):
         return None
-    return _add(node, layers.linear, x, _add(node, layers.pack, matrix, result=False), bias, columns)
+    return _add(node, layers.linear, x, _add(node, layers.pack, matrix, result=False), bias, columns, "", None)
 
 
 def _addmm(node: fx.Node, bias: fx.Node, x: fx.Node, matrix: fx.Node, **scales: float) -> fx.Node | None:
@@ -123,8 +132,9 @@ def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | Non
     if stage(weight) != Role.WEIGHTS or not _float32(x, weight, bias) or transposed or {*stride, *dilation, groups} != {1}:
         return None
     if set(size) == {1} and not any(padding):
-        matrix = _add(node, aten.t.default, _add(node, aten.reshape.default, weight, [outputs, inputs], result=False), result=False)
-        return _add(node, layers.pointwise, x, _add(node, layers.pack, matrix, result=False), bias, outputs)
+        matrix = _add(node, aten.reshape.default, weight, [outputs, inputs], result=False)
+        packed = _add(node, layers.pack, _add(node, aten.t.default, matrix, result=False), result=False)
+        return _add(node, layers.pointwise, x, matrix, packed, bias)
     if not layers.takes_filter(size):
         return None
     packed, padding = _add(node, layers.pack_filters, weight, result=False), (list(padding) * len(size))[: len(size)]
@@ -145,15 +155,37 @@ def _group_norm(node: fx.Node, source: fx.Node, position: int) -> fx.Node | None
     return _add(node, layers.group_norm, x, weight, bias, groups, epsilon, offset, False)
 
 
-def _silu(node: fx.Node, x: fx.Node) -> fx.Node | None:
-    return _add(node, layers.group_norm, *x.args[:-1], True) if _absorbs(x, layers.group_norm) and not x.args[-1] else None
+def _linear_behind(node: Any) -> fx.Node | None:
+    """The matrix product whose only use is to become `node`, perhaps in another shape."""
+    while _absorbs(node, aten.reshape.default):
+        node = node.args[0]
+    return node if _absorbs(node, layers.linear) and node.args[-1] is None else None
+
+
+def _reshaped(node: fx.Node, product: fx.Node, *args: Any) -> fx.Node:
+    """`product` with these arguments in place of its last ones, in the shape of `node`."""
+    better = _add(node, layers.linear, *product.args[: -len(args)], *args)
+    better.meta["slot"] = product.meta["slot"]
+    return better if _shape(node) == _shape(product) else _add(node, aten.reshape.default, better, [*node.meta["slot"].shape])
+
+
+def _activation(name: str, node: fx.Node, x: fx.Node) -> fx.Node | None:
+    if name == "silu" and _absorbs(x, layers.group_norm) and not x.args[-1]:
+        return _add(node, layers.group_norm, *x.args[:-1], True)
+    product = _linear_behind(x)
+    return _reshaped(node, product, name, None) if product and not product.args[-2] else None
 
 
 def _residual(node: fx.Node, a: Any, b: Any, **scale: float) -> fx.Node | None:
-    for convolved, other in ((a, b), (b, a)):
-        fits = a is not b and not scale and _shape(a) == _shape(b) and _absorbs(convolved, layers.convolution)
-        if fits and convolved.args[-1] is None and stage(convolved) == stage(node) and _float32(other):
-            return _add(node, layers.convolution, *convolved.args[:-1], other)
+    if a is b or scale or _shape(a) != _shape(b) or not _float32(a, b):
+        return None
+    for layer, other in ((a, b), (b, a)):
+        if stage(layer) != stage(node):
+            continue
+        if _absorbs(layer, layers.convolution) and layer.args[-1] is None:
+            return _add(node, layers.convolution, *layer.args[:-1], other)
+        if product := _linear_behind(layer):
+            return _reshaped(node, product, other)
     return None
 
 
@@ -175,14 +207,25 @@ def _scatter(node: fx.Node, x: fx.Node, indices: list[Any], values: fx.Node, acc
     return _add(node, aten.index_add.default, x, 0, index, values)
 
 
-def _scatter_rows(node: fx.Node, x: fx.Node, axis: int, index: Any, values: fx.Node) -> fx.Node | None:
-    """`scatter_add` with a vector of rows broadcast to the values' shape, as torch_scatter does it."""
-    shape = values.meta["slot"].shape
-    if axis % len(shape) or _shape(index) != shape or x.meta["slot"].shape[1:] != shape[1:]:
+def _broadcast_rows(index: Any, axis: int, table: fx.Node) -> fx.Node | None:
+    """The vector of rows, if `index` repeats one across the table's other axes, as torch_scatter does."""
+    shape = index.meta["slot"].shape
+    if axis % len(shape) or table.meta["slot"].shape[1:] != shape[1:]:
         return None
-    while index.target in (aten.expand.default, aten.unsqueeze.default, aten.reshape.default) and _shape(index)[0] == shape[0]:  # type: ignore[index]
+    views = aten.expand.default, aten.unsqueeze.default, aten.reshape.default
+    while _shape(index) != shape[:1] and index.target in views and index.meta["slot"].shape[:1] == shape[:1]:
         index = index.args[0]
-    return _add(node, aten.index_add.default, x, 0, index, values) if _shape(index) == shape[:1] else None
+    return index if _shape(index) == shape[:1] else None
+
+
+def _scatter_rows(node: fx.Node, x: fx.Node, axis: int, index: Any, values: fx.Node, reduce: str = "sum", include_self: bool = True) -> fx.Node | None:
+    rows = reduce == "sum" and include_self and _shape(index) and _shape(index) == _shape(values) and _broadcast_rows(index, axis, x)
+    return _add(node, aten.index_add.default, x, 0, rows, values) if rows else None
+
+
+def _gather_rows(node: fx.Node, x: fx.Node, axis: int, index: Any, **_: Any) -> fx.Node | None:
+    rows = _broadcast_rows(index, axis, x) if _shape(index) else None
+    return rows and _add(node, aten.index_select.default, x, 0, rows)
 
 
 _Rules = dict[Any, Callable[..., fx.Node | None]]
@@ -196,5 +239,11 @@ _KERNELS: _Rules = {
     aten.index.Tensor: _gather,
     aten.index_put.default: _scatter,
     aten.scatter_add.default: _scatter_rows,
+    aten.scatter_reduce.two: _scatter_rows,
+    aten.gather.default: _gather_rows,
 }
-_FUSIONS: _Rules = {aten.silu.default: _silu, aten.add.Tensor: _residual}
+_FUSIONS: _Rules = {
+    aten.silu.default: functools.partial(_activation, "silu"),
+    aten.relu.default: functools.partial(_activation, "relu"),
+    aten.add.Tensor: _residual,
+}

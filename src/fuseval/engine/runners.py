@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..ops.row_program import release_saved_cells
 from .graphs import MOST_OPS, Graphs
 from .guard import frozen
 from .internals import uncompiled
@@ -37,6 +38,7 @@ def setting(job: Job[R], plan: Plan) -> Iterator[Submit]:
     """The state of the process in which a plan's runner is built and used."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(uncompiled())
+        stack.callback(release_saved_cells)
         if plan.autograd == "frozen":
             stack.enter_context(frozen(job.model))
         if plan.lanes == 1:

@@ -81,7 +81,7 @@ def probe_rows(job: Job[R], plain: Runner[R], seen: Screening[R], tolerance: flo
     row = seen.rows
     for first, last in [job.poisons, (math.nan, 1.0), (1.0, math.nan)][: 3 if thorough else 1]:
         rows = row.poisoned(first).merge([row, row.poisoned(last)])
-        careful = first != first or job.device.type != "cpu"
+        careful = math.isnan(first + last) or job.device.type != "cpu"
         with contextlib.ExitStack() as stack:
             stack.callback(seen.state.restore)
             outputs = _watched(plain, rows, Poison())[0] if careful else plain(rows, True)

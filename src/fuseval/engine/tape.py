@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .internals import tree_flatten
 from .watch import Watch, aten, memory, tensors_in
 
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__", "__format__"}
@@ -54,6 +55,7 @@ class Tape(Watch):
         self.constants: set[Slot] = set()  # those of `weights` that the call made from Python values
         self.untraceable: str | None = None
         self.host_read: str | None = None  # of a single value, which a replay can check
+        self._awkward: set[int] = set()  # bases written by an op that returns something else
         self._count, self._mark = 0, object()
         self._roles: dict[int, int] = {}  # by base; a write may widen it
         self._outside: dict[int, Slot] = {id(tensor): self._new(tensor, role) for tensor, role in inputs}
@@ -112,11 +114,40 @@ class Tape(Watch):
         bases = {memory(tensor): self.slot(tensor).base for tensor in sources if tensor.numel()}
         for tensor in written:
             self.last_write[self.slot(tensor).base] = self._count
+            if tensor is not result:
+                self._awkward.add(self.slot(tensor).base)
             self._roles[self.slot(tensor).base] |= role
         for tensor in tensors_in(result):
             if id(tensor) not in self._outside:
                 vars(tensor)["_fuseval_slot"] = self._mark, self._new(tensor, role, bases.get(memory(tensor)))
         self.steps.append(Step(*step, self._slots(result)))
+
+    def without_simple_writes(self) -> tuple[list[Step], dict[int, int]]:
+        """The steps, with `x.op_()` as `x = x.op()` wherever no view of `x` exists; and what remains of `last_write`."""
+        simple = set(self.last_write) - self._awkward - {slot.base for slot in self.inputs}
+        for op, args, kwargs, result in self.steps:
+            slots = [slot for slot in tree_flatten((args, kwargs))[0] if isinstance(slot, Slot)]
+            for slot in tree_flatten(result)[0]:
+                if isinstance(slot, Slot) and slot.base < slot.number <= self.last_write.get(slot.base, 0) + 1:
+                    same_type = all(s.dtype == slot.dtype for s in slots if s.dtype.is_floating_point or s.dtype.is_complex)
+                    if not (_out_of_place(op) and same_type and slots[0].base == slot.base):
+                        simple.discard(slot.base)
+        steps = [
+            step._replace(op=_out_of_place(step.op) or step.op) if getattr(step.result, "base", None) in simple else step
+            for step in self.steps
+        ]
+        return steps, {base: when for base, when in self.last_write.items() if base not in simple}
+
+
+_SIMPLE_WRITES = {
+    *("add", "sub", "mul", "div", "neg", "exp", "relu", "silu", "sigmoid", "tanh", "clamp", "masked_fill"),
+    *("index_add", "index_put", "scatter_add", "scatter_reduce"),
+}
+
+
+def _out_of_place(op: Any) -> Any:
+    name, _, overload = op.__name__.partition("_.")
+    return getattr(getattr(aten, name), overload, None) if name in _SIMPLE_WRITES else None
 
 
 def _reads_values(op: Any, args: Any) -> bool:

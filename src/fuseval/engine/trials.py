@@ -87,8 +87,10 @@ class Trials(Generic[R]):
         work = job.repeats * (at.total if self.window.end == "data" else max(at.total, batches * at.batch))
         plain, timed = self.seconds / at.batch, not torch.are_deterministic_algorithms_enabled()
 
-        def has_time(best: float) -> bool:
-            return time.perf_counter() - began < min(1 + work * (1.1 * plain - best), 30)
+        def has_time(plan: Plan, best: float) -> bool:
+            """Planning may take a second or so, a tenth of a plain pass, and what it has saved so far."""
+            trial = 2 * best * (plan.rows or at.batch) * plan.lanes
+            return time.perf_counter() - began + trial < min(1.4 + work * (1.1 * plain - best), 60)
 
         try:
             plan, best, choice.verdicts = search(choice.plan, plain, at, self._trial, has_time if timed else None)
@@ -140,7 +142,8 @@ class Trials(Generic[R]):
         """Seconds per unit of cost for a brief run, if the plan agrees with the plain call."""
         job, tolerance = self.job, _tolerance(self.job, plan, self.choice)
         chunks = self.window.chunks(self.window.balanced(plan.rows, self.choice.threads))
-        sample = chunks[: plan.lanes * (1 if job.repeats > 1 else 3)]
+        quick = job.repeats == 1 and self.seconds * chunks[0].costs.sum() < _QUICK * self.window.batches[0].costs.sum()
+        sample = chunks[: plan.lanes * (2 if quick else 1)]
         with setting(job, plan) as submit:
             runner = build(job, plan, chunks, self.choice.kept, self.seen.fingerprint, tolerance)
 
@@ -152,7 +155,7 @@ class Trials(Generic[R]):
 
             took, outputs = lap(1)
             self._agree_at_the_start(concatenated(outputs), plan)
-            for _ in range(3 if took < _QUICK else took < 10 * _QUICK):
+            for _ in range(3 if took < _QUICK / 2 else took < 10 * _QUICK):
                 took = min(took, lap(math.ceil(0.003 / took))[0])
         return took / sum(int(chunk.costs.sum()) for chunk in sample)
 

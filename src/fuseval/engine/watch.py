@@ -132,6 +132,9 @@ class Poison(Watch):
         sources, name = list(tensors_in(args)), op.name()
         if op.is_view or name.endswith("_like") or "::new_" in name or not sources:
             return
+        if name.startswith("aten::mul") and isinstance(args[1], int | float) and args[1] == 0:
+            result.zero_()  # `x.sum() * 0` ties a value into autograd's graph; for finite rows it is zero
+            return
         for source in sources:
             if memory(source) in self._reduced:
                 self.object(f"the model mixes rows ({self._reduced[memory(source)][1]})")

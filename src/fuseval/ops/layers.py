@@ -14,6 +14,7 @@ from torch import Tensor
 from .dispatch import cpu_kernels
 
 _STRIP = 16
+_ACTIVATIONS = {"": 0, "relu": 1, "silu": 2}
 _POINTS = {1: 1, 3: 6, 5: 8, 7: 8}  # multiplications per tile along an axis with that many taps
 
 
@@ -49,17 +50,22 @@ def pack(matrix: Tensor) -> Tensor:
     return out
 
 
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tensor:
-    """Return `x @ matrix + bias` for `(M, K)` rows and an `(N,)` bias."""
+def linear(
+    x: Tensor, packed: Tensor, bias: Tensor | None, columns: int, activation: str = "", residual: Tensor | None = None
+) -> Tensor:
+    """Return `activation(x @ matrix + bias) + residual` for `(M, K)` rows; the activation is "", "relu" or "silu"."""
     rows, depth = x.shape
-    out = x.new_empty((rows, columns))
-    cpu_kernels().linear(out, x.contiguous(), packed, _plain(bias), rows, depth, columns)
+    out, inputs = x.new_empty((rows, columns)), (x.contiguous(), packed, _plain(bias), _plain(residual))
+    cpu_kernels().linear(out, *inputs, rows, depth, columns, _ACTIVATIONS[activation])
     return out
 
 
-def pointwise(x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tensor:
-    """A convolution with a filter of one tap: `linear` over the channels."""
-    points = x.movedim(1, -1)
+def pointwise(x: Tensor, matrix: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    """A convolution with a filter of one tap, `(outputs, inputs)`, in the layout that `x` has."""
+    columns, points = len(matrix), x.movedim(1, -1)
+    if not points.is_contiguous():
+        out = torch.bmm(matrix.expand(len(x), -1, -1), x.flatten(2))
+        return (out if bias is None else out.add_(bias[:, None])).view(len(x), columns, *x.shape[2:])
     return linear(points.reshape(-1, x.shape[1]), packed, bias, columns).view(*points.shape[:-1], -1).movedim(-1, 1)
 
 
@@ -132,8 +138,7 @@ def group_norm(
 
 # What each kernel returns, for a compiler that sees only shapes.
 FAKES: dict[Any, Callable[..., Tensor]] = {
-    linear: lambda x, packed, bias, columns: x.new_empty(len(x), columns),
-    pointwise: lambda x, packed, bias, columns: _image(x, (len(x), columns, *x.shape[2:])),
+    linear: lambda x, packed, bias, columns, *_: x.new_empty(len(x), columns),
     convolution: lambda x, packed, bias, shape, *_: _image(x, shape),
     group_norm: lambda x, *_: _image(x, x.shape),
 }

@@ -5,6 +5,7 @@ instructions were made from, so like the layer kernels it has no checks of its o
 """
 
 import enum
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from .dispatch import cpu_kernels
 
 _WIDEST_TILE = 32
+_SAVED = threading.local()
 
 # fmt: off
 Opcode = enum.IntEnum("Opcode", [
@@ -54,8 +56,18 @@ class Instruction:
 
 
 def saved_cells(rows: int, slots: int) -> Tensor:
-    """The memory through which programs over the same rows pass cells on."""
-    return torch.empty(-(-rows // _WIDEST_TILE) * _WIDEST_TILE * slots, dtype=torch.float32, device="cpu")
+    """The memory through which programs over the same rows pass cells on.
+
+    A thread reuses it from call to call: it may be large, and fresh pages are slow.
+    """
+    kept, size = vars(_SAVED).setdefault("by_rows", {}), -(-rows // _WIDEST_TILE) * _WIDEST_TILE * slots
+    if rows not in kept or len(kept[rows]) < size:
+        kept[rows] = torch.empty(size, dtype=torch.float32, device="cpu")
+    return kept[rows]
+
+
+def release_saved_cells() -> None:
+    vars(_SAVED).clear()
 
 
 def row_program(code: Tensor, tensors: Sequence[Tensor], saved: Tensor, slots: int, rows: int, cells: int) -> None:

@@ -185,7 +185,7 @@ class Builder:
             raise Unfusable
         return self._dot(rows, shape, self.model(a, rows).unsqueeze(-2), self.model(b, rows).mT.unsqueeze(-3))
 
-    def _linear(self, _: fx.Node, rows: Rows, shape: tuple[int, ...], x: fx.Node, packed: fx.Node, bias: Any, width: int) -> Tensor:
+    def _linear(self, _: fx.Node, rows: Rows, shape: tuple[int, ...], x: fx.Node, packed: fx.Node, bias: Any, width: int, *__: Any) -> Tensor:
         if rows.axis(shape) != 0 or rows.axis(_shape(x)) != 0:
             raise Unfusable
         operands = rows.cells_of(self.model(x, rows), _shape(x)).reshape(-1, depth := _shape(x)[1])
