@@ -181,6 +181,8 @@ bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<floa
         case restore:
           for (Index i = 0; i < h.count; ++i) {
             float* slot = saved + first * slots + at[2 * i + 1] * tile;
+            if (first + tile < rows)  // the next tile's slot, on its way while this tile is computed
+              for (Index line = 0; line < tile; line += 16) __builtin_prefetch(slot + slots * tile + line, 0, 2);
             if (h.opcode == save) memcpy(slot, cells + at[2 * i], sizeof(Cell));
             else memcpy(cells + at[2 * i], slot, sizeof(Cell));
           }

@@ -39,7 +39,7 @@ def test_real_structures(cpu_backend, data, name, file, frames):
 
 @pytest.mark.parametrize(
     ("name", "periodic", "lever"),
-    [("schnet", False, "fusion"), ("painn", True, "fusion"), ("mace", True, "fusion"), ("nequip", False, "fusion"), ("ani", False, "kernels")],
+    [("schnet", False, "fusion"), ("painn", True, "fusion"), ("mace", True, "fusion"), ("nequip", False, "fusion"), ("ani", False, "autograd")],
 )
 def test_models_under_every_lever(every_lever, name, periodic, lever):
     loader = DataLoader(AtomicDataset(list(structures(14, periodic, (1, 9))), 3.0), 3, collate_fn=collate)

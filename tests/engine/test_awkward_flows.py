@@ -87,9 +87,9 @@ def rescaling_above(limit):
     return lambda m, v, x, c, t: v / (c.abs().max() / limit).clamp(min=1)
 
 
-PLAIN, BATCHES, EVERYTHING = set(), {"kernels", "lanes"}, {"kernels", "lanes", "rows per call", "tracing and hoisting"}
+PLAIN, BATCHES, EVERYTHING = set(), {"lanes"}, {"kernels", "lanes", "rows per call", "tracing and hoisting"}
 WHOLE = EVERYTHING - {"rows per call"}
-# quirk, and the levers that it leaves
+# quirk, and the levers that it leaves (None: that depends on the data)
 ZOO = {
     "torch noise": (lambda m, v, x, c, t: v + torch.randn_like(v), PLAIN),
     "own generator": (lambda m, v, x, c, t: v + torch.randn(v.shape, generator=m.generator), PLAIN),
@@ -106,8 +106,12 @@ ZOO = {
     "cache by identity": (caching_by_identity, PLAIN),
     "writes to x": (lambda m, v, x, c, t: v + x.mul_(0.9), PLAIN),
     "writes to the condition": (lambda m, v, x, c, t: v + c.mul_(0.9), PLAIN),
-    "branch on x": (lambda m, v, x, c, t: v if x.abs().max() < 2.5 else -v, BATCHES),
+    "branch on x": (lambda m, v, x, c, t: v if x.abs().max() < 2.5 else -v, None),
     "branch on t": (lambda m, v, x, c, t: v if t[0] < 0.5 else -v, BATCHES),
+    "branch at midway": (lambda m, v, x, c, t: -v if 0.4 < t[0] < 0.6 else v, None),
+    "any row above a threshold": (lambda m, v, x, c, t: v * t * (1 - t) if (c > 2.8).any() else v, None),
+    "asserts on t": (lambda m, v, x, c, t: v if t.max() <= 1 else None, EVERYTHING),
+    "asserts on x": (lambda m, v, x, c, t: v if x.isfinite().all() else None, WHOLE),
     "tolist": (lambda m, v, x, c, t: v * t.flatten().tolist()[0], BATCHES),
     "numpy": (lambda m, v, x, c, t: v + torch.from_numpy(np.sin(x.numpy())), BATCHES),
     "boolean index": (lambda m, v, x, c, t: v + x[x > 0].sum() / 50, BATCHES),
@@ -158,7 +162,7 @@ def test_the_zoo(every_lever, name, from_the_start):
         for evaluator in evaluators:
             evaluator.objective.model.active = True
     same(*evaluators)
-    if from_the_start:
+    if from_the_start and levers is not None:
         assert kept(evaluators[0]) == levers, evaluators[0].explain()
 
 

@@ -26,7 +26,7 @@ def scatter(e, b):
 
 
 FUSED = {"fusion", "lanes", "rows per call"}
-EAGER = {"autograd", "kernels", "lanes", "rows per call"}
+EAGER = {"autograd", "lanes", "rows per call"}
 WHOLE = EAGER - {"rows per call"}
 ZOO = {
     "well-behaved": (lambda m, e, b: e, FUSED),

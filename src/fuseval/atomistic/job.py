@@ -27,7 +27,7 @@ def _prime_from(least: int) -> int:
 
 
 class Prediction:
-    unit, grad, repeats, regroups_untraced, fuses = "atoms and edges", True, 1.0, True, True
+    unit, grad, repeats, regroups_branching, fuses = "atoms and edges", True, 1.0, True, True
     obstacle, most_batches, variant = None, None, None
     poisons = 30.0, 0.1  # atoms far apart, and atoms nearly on top of each other
     least_cost = 4  # two atoms and their edges
@@ -83,7 +83,7 @@ class Prediction:
             if chunk.layout == layout and (padded := chunk.padded(*size, needed)):
                 return trimmed(call([padded.fields[name] for name in names], 0.0), chunk)
             if chunk.layout != layout or (count := chunk.size[0]) == 1:
-                raise Unfit
+                raise Unfit("the batches vary too much in their fields or sizes")
             return concatenated([run(chunk.take(0, count // 2), brief), run(chunk.take(count // 2, count), brief)])
 
         return run

@@ -1,6 +1,7 @@
 """The engine as the evaluators see it: its options, `run`, `explain` and `release`."""
 
 import contextlib
+import functools
 import itertools
 import math
 import sys
@@ -75,25 +76,22 @@ class Engine:
             spent[name] += time.perf_counter() - begin
             return result
 
-        loaded = iter(lambda: timed("loading", next, batches, None), None)
+        loaded: Iterator[Any] = iter(lambda: timed("loading", next, batches, None), None)
         if (first := next(loaded, None)) is None:
             return
-        plain = Plan(bf16=self.precision == "bf16")
+        loaded, plain = itertools.chain([first], loaded), Plan(bf16=self.precision == "bf16")
         memory, known = self._memory(job, first, plain)
         with self._bar(count) as advance:
-            one = Pass(
-                job, memory, plain, math.inf if count is None else count,
-                lambda *results: timed("scoring", consume, *results), advance, self.compile and self.tune, self._no_graphs(job),
-            )  # fmt: skip
+            score, compile = functools.partial(timed, "scoring", consume), self.compile and self.tune
+            total = math.inf if count is None else count
+            one = Pass(job, memory, plain, total, score, advance, self.tune, compile, self._no_graphs(job))
             if job.obstacle or not (self.tune or plain.bf16):
-                one.run_plain(itertools.chain([first], loaded), job.obstacle or "tune=False")
+                one.run_plain(loaded, job.obstacle or "tune=False")
             else:
-                patient = patience and not (known or self.compile or plain.bf16 or torch.are_deterministic_algorithms_enabled())
-                while patient and first is not None and time.perf_counter() - began < patience:
-                    one.run_plain([first], "a short first pass just runs")
-                    first = next(loaded, None)
-                if first is not None:
-                    one.run(first, loaded, self.tune)
+                if patience and not (known or compile or plain.bf16 or torch.are_deterministic_algorithms_enabled()):
+                    early = iter(lambda: next(loaded, None) if time.perf_counter() - began < patience else None, None)
+                    one.run_plain(early, "a short first pass just runs")
+                one.run(loaded)
         spent["checks"] = one.preparing
         spent["model"] = max(0.0, time.perf_counter() - began - sum(spent.values()))
         self._explanation = _explanation(one, spent)
@@ -137,7 +135,7 @@ def _explanation(one: Pass[Any], spent: dict[str, float]) -> str:
     for lever, kept, gain, reason in used.verdicts:
         lines += [f"  {lever:<21} {'kept' if kept else 'not used':<9} {f'{gain:.2f}x' if gain else '':>6}  {reason}"]
     if one.dropped:
-        lines += [f"An earlier plan failed its check: {one.dropped}."]
+        lines += [f"A plan was dropped: {one.dropped}."]
     if one.plain.bf16:
         measured = "was not measured" if used.deviation is None else f"is {used.deviation:.1e} of the model's output"
         lines += [f"Precision: {'bf16' if used.plan.bf16 else 'full'}; the deviation of bf16 from full precision {measured}."]

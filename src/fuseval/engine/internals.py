@@ -1,18 +1,17 @@
 """Every private torch API that the engine uses.
 
 Dispatch modes and pytrees have kept their place through all supported releases. The rest is looked up
-when a lever first needs it; if it is gone, that lever fails its trial and the plain path runs.
+when it is first needed; if it is gone, that lever fails its trial and the plain path runs.
 """
 
 import contextlib
 import copy
-import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data import DataLoader
@@ -72,30 +71,3 @@ def inductor(graph: torch.fx.GraphModule, example: list[Any], threads: int) -> C
     from torch import _inductor
 
     return _inductor.compile(graph, example, {"cpp.threads": threads, "freezing": False})
-
-
-# A dispatch key that sits just above the CPU kernels and that torch itself leaves unused. Kernels registered
-# there run only on threads that switch the key on, and other ops pass through at no cost.
-_SPARE_KEY = "CustomRNGKeyId"
-
-
-@functools.cache
-def _register(kernels: Callable[[], Mapping[Any, Callable[..., Any]]]) -> tuple[Any, ...]:
-    key = torch._C._parse_dispatch_key(_SPARE_KEY)
-    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
-
-    def intercept(op: Any, kernel: Callable[..., Any], keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = kernel(*args, **kwargs)
-        return op.redispatch(keys.remove(key), *args, **kwargs) if result is None else result
-
-    for op, kernel in kernels().items():
-        aten.impl(op, functools.partial(intercept, op, kernel), _SPARE_KEY, with_keyset=True)
-    return key, others, aten
-
-
-@contextlib.contextmanager
-def kernels_on_this_thread(kernels: Callable[[], Mapping[Any, Callable[..., Tensor | None]]]) -> Iterator[None]:
-    """Offer aten ops to `kernels()` first, in backward passes and TorchScript too. None declines a call."""
-    with torch._C._IncludeDispatchKeyGuard(_register(kernels)[0]):  # type: ignore[attr-defined]
-        yield

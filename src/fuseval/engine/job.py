@@ -64,7 +64,7 @@ class Job(Protocol[R]):
     grad: bool  # whether the plain call runs under autograd
     poisons: tuple[float, float]  # extreme factors for `Rows.poisoned`
     floor: float  # outputs smaller than this are compared as if they were this large
-    regroups_untraced: bool  # whether rows may be regrouped for a model that reads values on the host
+    regroups_branching: bool  # whether rows may be regrouped for a model that reads their values on the host
     fuses: bool  # whether `traced` pads to prime sizes, along which work can be fused
     recurring: bool  # whether the same shapes come back, within a pass or in the next
     most_batches: int | None  # a cap on the batches merged into one call

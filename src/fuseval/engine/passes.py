@@ -3,28 +3,23 @@
 import contextlib
 import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
-import numpy as np
 import torch
 
+from .execution import Execution
 from .internals import uncompiled
-from .job import Blocked, Job, Outputs, R, Runner, Unfit, discrepancy
+from .job import Blocked, Job, Outputs, R, discrepancy
 from .lanes import single_threaded
 from .plan import Plan, describe
-from .runners import Submit, eager
-from .screen import Screening, Unsettled, screen
+from .runners import eager
+from .screen import Faulty, Screening, Unsettled, screen
 from .trials import Choice, Trials, now, started
-from .windows import Window, concatenated, windows
+from .windows import Window, windows
 
 SHORTEST = 0.02  # seconds; a shorter plain pass can't repay the checks
-
-
-class Faulty(Blocked):
-    """The model failed under observation. If the fault is its own, the plain call raises it again."""
 
 
 @dataclass
@@ -33,7 +28,7 @@ class Memory:
 
     choice: Choice | None = None
     seconds: float | None = None  # of a brief plain run of one batch
-    deviation: float | None = None
+    deviation: float | None = None  # of bfloat16 from full precision
 
 
 @dataclass
@@ -44,10 +39,11 @@ class Pass(Generic[R]):
     count: float  # of batches; infinite if unknown
     consume: Callable[[R, Outputs], None]
     advance: Callable[[float], Any]  # the progress bar, by a number of batches
+    tune: bool
     compile: bool
-    graphs: str | None  # the reason not to try them
+    no_graphs: str | None  # the reason not to try CUDA graphs
     preparing: float = 0.0  # seconds spent on screening, planning and checks
-    dropped: str | None = None  # why a plan failed its check
+    dropped: str | None = None  # why a plan failed its check, or was given up
     used: Choice = field(init=False)
 
     def run_plain(self, batches: Iterable[R], reason: str) -> None:
@@ -56,96 +52,87 @@ class Pass(Generic[R]):
             self.consume(batch, run(batch, False))
             self.advance(1)
 
-    def run(self, first: R, rest: Iterator[R], tune: bool) -> None:
-        while first.costs.max() < self.job.least_cost:
+    def run(self, batches: Iterator[R]) -> None:
+        memory = self.memory
+        for first in batches:
+            if first.costs.max() >= self.job.least_cost:
+                break
             self.run_plain([first], "the batches are too small to tell anything from")
-            if (following := next(rest, None)) is None:
-                return None
-            first = following
-        memory, everything = self.memory, itertools.chain([first], rest)
-        if memory.choice and memory.choice.plan == self.plain:
-            self.run_plain(everything, "")
-            self.used = memory.choice
+        else:
             return
-        if memory.seconds is not None and not memory.choice and (reason := self._why_not_plan(tune)):
-            return self.run_plain(everything, reason)
+        rest: Iterable[R] = itertools.chain([first], batches)
+        reason = None if memory.choice or memory.seconds is None else self._why_not_plan()
+        if not (reason or self._settled_on_plain()):
+            with contextlib.ExitStack() as stack:
+                rest, reason = self._run_tuned(first, batches, stack)
+            if rest == ():
+                return
+        self.run_plain(rest, reason or "")
+        self.used = self._settled_on_plain() or self.used
 
-        with contextlib.ExitStack() as stack:
-            if memory.choice and memory.choice.plan.lanes > 1:
-                stack.enter_context(single_threaded(memory.choice.plan.lanes))
-            fallback = self._run_tuned(first, rest, tune, stack)
-        if fallback:
-            self.run_plain(*fallback)
-            self.used = memory.choice if memory.choice and memory.choice.plan == self.plain else self.used
+    def _settled_on_plain(self) -> Choice | None:
+        choice = self.memory.choice
+        return choice if choice and choice.plan == self.plain else None
 
-    def _run_tuned(self, first: R, rest: Iterator[R], tune: bool, stack: contextlib.ExitStack) -> tuple[Iterable[R], str] | None:
-        """Returns the batches that are left for the plain call, if any, and the reason."""
-        memory, everything, began = self.memory, itertools.chain([first], rest), time.perf_counter()
-        try:
-            seen = self._screen(first)
-        except Unsettled:
-            # The model sets itself up on its first real batch. If it then stays the same, that run is
-            # repeated under the plan, so that this pass gives the same bits as the next.
-            outputs = eager(self.job, self.plain)(first, False)
-            try:
-                seen = self._screen(first)
-            except Blocked as blocked:
-                self.consume(first, outputs)
-                return rest, self._give_up(str(blocked))
-        except Faulty as fault:
-            return everything, str(fault)
-        except Blocked as blocked:
-            return everything, self._give_up(str(blocked))
-
-        expected = None if memory.choice else self._measure(first, seen)
-        if expected is not None and (reason := self._why_not_plan(tune)):
-            return everything, reason
-        stream = windows(everything)
-        loading = time.perf_counter()
-        window = next(stream)
-        began += time.perf_counter() - loading
-        ready = self._take_up(seen, window, stack)
-        if ready is None:
-            stack.close()
-            try:
-                self._plan(first, window, expected)
-                ready = self._take_up(self._screen(first), window, stack)
-            except Blocked as blocked:
-                self._give_up(str(blocked))
-        self.preparing, stream = time.perf_counter() - began, itertools.chain([window], stream)
-        if ready is None:
-            return (batch for window in stream for batch in window.batches), "the plan failed its check"
-        self._execute(stream, *ready)
-        return None
-
-    def _give_up(self, reason: str) -> str:
+    def _give_up(self, reason: str) -> None:
         """For good: a model that was seen to keep state may only seem to have stopped."""
         self.memory.choice = Choice(self.plain, reason, deviation=self.memory.deviation)
-        return reason
 
-    def _why_not_plan(self, tune: bool) -> str | None:
-        if not tune:
+    def _why_not_plan(self) -> str | None:
+        if not self.tune:
             return "tune=False"
         short = (self.memory.seconds or 0.0) * self.job.repeats * self.count < SHORTEST
-        asked = self.compile or not self.graphs or torch.are_deterministic_algorithms_enabled()
+        asked = self.compile or not self.no_graphs or torch.are_deterministic_algorithms_enabled()
         return "the pass is too short to repay any lever" if short and not asked else None
+
+    def _run_tuned(self, first: R, later: Iterator[R], stack: contextlib.ExitStack) -> tuple[Iterable[R], str | None]:
+        """Returns the batches that are left for the plain call, and the reason unless it is remembered."""
+        memory, rest, began = self.memory, itertools.chain([first], later), time.perf_counter()
+        if memory.choice and memory.choice.plan.lanes > 1:
+            stack.enter_context(single_threaded(memory.choice.plan.lanes))
+        outputs = None
+        try:
+            try:
+                seen = self._screen(first)
+            except Unsettled:
+                # The model sets itself up on its first real batch. If it then stays the same, that run is
+                # repeated under the plan, so that this pass gives the same bits as the next.
+                outputs = eager(self.job, self.plain)(first, False)
+                seen = self._screen(first)
+        except Blocked as blocked:
+            if not isinstance(blocked, Faulty):
+                self._give_up(str(blocked))
+            if outputs is not None:
+                self.consume(first, outputs)
+            return rest if outputs is None else later, str(blocked)
+        expected = None if memory.choice else self._measure(first, seen)
+        if expected is not None and (reason := self._why_not_plan()):
+            return rest, reason
+
+        self.preparing, stream = time.perf_counter() - began, windows(rest)
+        window, began = next(stream), time.perf_counter()
+        execution = self._take_up(seen, window, stack)
+        if execution is None:
+            stack.close()
+            execution = self._plan(first, window, expected, stack)
+        self.preparing, stream = self.preparing + time.perf_counter() - began, itertools.chain([window], stream)
+        if execution is None:
+            return (batch for window in stream for batch in window.batches), None
+        execution.run(stream, self.consume, self.advance)
+        if execution.failure:
+            self.dropped = execution.failure
+            self._give_up(execution.failure)
+        elif execution.out_of_memory and execution.rows:
+            memory.choice = replace(self.used, plan=replace(execution.plan, rows=max(1, execution.rows // 2)))
+        return (), None
 
     def _screen(self, first: R) -> Screening[R]:
         choice, plain = self.memory.choice, eager(self.job, Plan())
         with uncompiled():
             if first.layout is not None and not (choice and choice.plan.rows is None):
-                try:
+                with contextlib.suppress(Faulty):  # the model may insist on its batch size
                     return screen(self.job, plain, first, whole=False)
-                except Blocked:
-                    raise
-                except Exception:
-                    pass  # the model may insist on its batch size
-            try:
-                return screen(self.job, plain, first, whole=True)
-            except Blocked:
-                raise
-            except Exception as error:
-                raise Faulty(describe(error)) from None
+            return screen(self.job, plain, first, whole=True)
 
     def _measure(self, first: R, seen: Screening[R]) -> Outputs:
         """Time the plain call on the first batch, and return its outputs in full precision."""
@@ -163,77 +150,30 @@ class Pass(Generic[R]):
         finally:
             seen.state.restore()
 
-    def _plan(self, first: R, window: Window[R], expected: Outputs | None) -> None:
-        memory = self.memory
-        memory.choice = None
-        seen = self._screen(first)
-        expected = expected or self._measure(first, seen)
-        choice = Choice(self.plain, "", deviation=memory.deviation)
-        trials = Trials(self.job, seen, window, choice, expected, memory.seconds or 0.0)
-        with uncompiled():
-            memory.choice = trials.run(self.count, self.compile, self.graphs)
+    def _plan(self, first: R, window: Window[R], expected: Outputs | None, stack: contextlib.ExitStack) -> Execution[R] | None:
+        """Choose a plan, and take it up as a later pass would."""
+        memory, choice = self.memory, Choice(self.plain, "")
+        try:
+            seen = self._screen(first)
+            expected, choice.deviation = expected or self._measure(first, seen), memory.deviation
+            with uncompiled():
+                trials = Trials(self.job, seen, window, choice, expected, memory.seconds or 0.0)
+                memory.choice = trials.run(self.count, self.compile, self.no_graphs)
+            execution = None if self._settled_on_plain() else self._take_up(self._screen(first), window, stack)
+        except Blocked as blocked:
+            execution, memory.choice, self.dropped = None, None, str(blocked)
+        if memory.choice is None:
+            self._give_up("no plan passes its check")
+        return execution
 
-    def _take_up(
-        self, seen: Screening[R], window: Window[R], stack: contextlib.ExitStack
-    ) -> tuple[Submit, Runner[R], int | None] | None:
+    def _take_up(self, seen: Screening[R], window: Window[R], stack: contextlib.ExitStack) -> Execution[R] | None:
         """Start the remembered plan, or forget it if it no longer holds."""
-        choice = self.memory.choice
-        if choice is None or choice.plan == self.plain:
+        if (choice := self.memory.choice) is None:
             return None
         try:
-            ready = stack.enter_context(started(self.job, choice, seen, window))
+            submit, runner, rows = stack.enter_context(started(self.job, choice, seen, window))
         except Exception as error:
             self.memory.choice, self.dropped = None, describe(error)
             return None
         self.used = choice
-        return ready
-
-    def _execute(self, stream: Iterator[Window[R]], submit: Submit, runner: Runner[R], rows: int | None) -> None:
-        """Lanes work on one window while the next is loaded and the last is scored."""
-        lanes = self.used.plan.lanes
-        pending: deque[tuple[Window[R], list[R], list[Callable[[], Outputs]]]] = deque()
-        for window in stream:
-            chunks = window.chunks(rows)
-            pending.append((window, chunks, [submit(runner, chunk, False) for chunk in chunks]))
-            while pending and sum(len(later) for _, later, _ in list(pending)[1:]) >= lanes * (lanes > 1):
-                self._finish(*pending.popleft(), rows)
-        while pending:
-            self._finish(*pending.popleft(), rows)
-
-    def _finish(self, window: Window[R], chunks: list[R], results: list[Callable[[], Outputs]], rows: int | None) -> None:
-        parts = []
-        for chunk, result in zip(chunks, results, strict=True):
-            parts.append(self._result(window, chunk, result, split=rows is not None and chunk.layout is not None))
-            self.advance(len(window.batches) / len(chunks))
-        if rows is not None and chunks[0].layout is not None:
-            self.consume(window.merged, concatenated(parts))
-        else:
-            for chunk, outputs in zip(chunks, parts, strict=True):
-                self.consume(chunk, outputs)
-
-    def _result(self, window: Window[R], chunk: R, result: Callable[[], Outputs], split: bool) -> Outputs:
-        """A chunk's outputs; from the plain call if anything is amiss. An error of the model's own comes from there."""
-        plan, failure = self.used.plan, None
-        try:
-            if self.memory.choice and self.memory.choice.plan == self.plain:
-                raise Unfit  # the plan was given up in this pass
-            outputs = result()
-            # A Winograd tile spreads a NaN further than the convolution would.
-            if not (plan.traced and plan.kernels) or all(np.isfinite(v.float().numpy()).all() for v in outputs.values()):
-                return outputs
-        except Unfit:
-            pass
-        except Exception as error:
-            failure = "memory" if _out_of_memory(error) else describe(error)
-        size = int(window.batches[0].costs.sum()) if split else None
-        run = eager(self.job, self.plain)
-        outputs = concatenated([run(piece, False) for piece in Window([chunk], "data").chunks(size)])
-        if failure == "memory" and plan.rows:
-            self.memory.choice = replace(self.used, plan=replace(plan, rows=max(1, plan.rows // 2)))
-        elif failure:
-            self._give_up(f"the plan was given up: {failure}")
-        return outputs
-
-
-def _out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+        return Execution(choice.plan, rows, submit, runner, eager(self.job, self.plain), seen)

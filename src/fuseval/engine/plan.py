@@ -90,12 +90,13 @@ def _tracing(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(not best().fused, _IN_FUSION)
     _require(at.uniform, "the batches differ in their fields or shapes")
     rows = None if at.mixes else best().rows or at.start
-    yield replace(best(), traced=True, rows=rows), "recorded once a pass; what does not change is hoisted"
+    yield replace(best(), traced=True, rows=rows), "a recorded call is replayed; what does not change is hoisted"
 
 
 def _kernels(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(not best().fused, _IN_FUSION)
-    _require(at.kernels, "they need the C++ back end")
+    _require(at.kernels, "they need float32 on the C++ back end")
+    _require(best().traced, "the model is not traced")
     yield replace(best(), kernels=True), "packed matrix products, Winograd convolutions, row gathers"
 
 
@@ -127,7 +128,7 @@ def _rows(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 def _full_precision(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(best().bf16, "it is the default")
-    yield replace(best(), bf16=False, kernels=at.kernels, fused=at.kernels and at.fuses and best().traced), "float32 is faster than bfloat16 here"
+    yield replace(best(), bf16=False, kernels=at.kernels and best().traced, fused=at.kernels and at.fuses and best().traced), "float32 is faster than bfloat16 here"
 
 
 def _compile(best: Callable[[], Plan], at: Situation) -> Proposals:

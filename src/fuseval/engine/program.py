@@ -79,7 +79,7 @@ class Code:
             node = graph.call_function(step.op, *fx.node.map_aggregate((tuple(step.args), step.kwargs), resolve))
             name(step.result, node)
             if isinstance(step.result, int | float) and any(self.nodes[s].meta["slot"].role for s in step.args if isinstance(s, Slot)):
-                graph.call_function(_expect, (node, step.result))
+                graph.call_function(_expect, (node, step.result)).meta["role"] = Role.STATE
             for position, slot in enumerate(step.result if isinstance(step.result, list) else ()):
                 name(slot, graph.call_function(operator.getitem, (node, position)))
                 node.meta["role"] = node.meta.get("role", 0) | node.next.meta.get("role", 0)
@@ -121,7 +121,7 @@ class Program:
     def _tabulate(self, times: list[float]) -> dict[float, list[Tensor]]:
         """Compute the time stage for all times at once, a time per row. Empty if it doesn't work row by row."""
         rows, last = self.inputs[Role.TIME][0].meta["slot"].shape[0], self._at(times[-1:])
-        if any(v.shape[:1] != (rows,) for v in last) or len(times) * sum(v[0].nbytes for v in last) > _TIME_TABLE_BYTES:
+        if any(getattr(v, "shape", ())[:1] != (rows,) for v in last) or len(times) * sum(v[0].nbytes for v in last) > _TIME_TABLE_BYTES:
             return {}
         table, times = {}, times[::-1]
         for first in range(0, len(times), rows):
@@ -171,8 +171,7 @@ class Tracer:
     ) -> Program:
         """Record `function()`, which reads these inputs. `t` holds `times[0]` for each row.
 
-        With `row_counts`, the sizes along which work can be fused, the model may read single values on
-        the host. `compare` picks the part of the outputs that has to agree.
+        `row_counts` are the sizes along which work can be fused. `compare` picks the part of the outputs that has to agree.
         """
         inputs = [(v, Role.STATE) for v in state] + [(v, Role.CONTEXT) for v in context] + [(t, Role.TIME)] * (t is not None)
         tape, plan = Tape(inputs), self.plan  # type: ignore[arg-type]
@@ -185,7 +184,7 @@ class Tracer:
         with self.around(), tape.recording():
             expected = function()
         outputs = {name: tape.slot(value) for name, value in expected.items()}
-        if reason := tape.objection or tape.untraceable or (None if row_counts else tape.host_read):
+        if reason := tape.objection or tape.untraceable:
             raise Blocked(reason)
         if code is None or code.steps != tape.steps or code.outputs != outputs:
             code = Code(tape, outputs, plan, row_counts)

@@ -17,8 +17,8 @@ from .job import Blocked, Job, Outputs, R, Runner
 from .lanes import lanes, replica
 from .plan import Plan
 from .program import Code, Tracer
+from .screen import STATEFUL
 from .snapshot import Snapshot
-from .swaps import swapped
 from .tape import Role, Tape
 from .watch import Fingerprint
 
@@ -56,8 +56,6 @@ def _modes(job: Job[R], plan: Plan) -> Iterator[None]:
         if plan.bf16:
             # Casts must not be cached: inside the caller's own autocast they would outlive the pass.
             stack.enter_context(torch.autocast(job.device.type, torch.bfloat16, cache_enabled=False))
-        if plan.kernels and not plan.traced:
-            stack.enter_context(swapped())
         yield
 
 
@@ -91,7 +89,7 @@ def build(job: Job[R], plan: Plan, chunks: Sequence[R], kept: Kept, seen: Finger
         try:
             outputs = run(rows, brief)
             if not brief and state.changes():
-                raise Blocked("the model keeps state between calls")
+                raise Blocked(STATEFUL)
             return outputs
         finally:
             idle.put((run, state))
@@ -103,8 +101,10 @@ def _graphed(job: Job[R], plan: Plan, sample: R, kept: Kept) -> Runner[R]:
     run, tape = eager(job, plan), Tape([(value, Role.STATE) for value in sample.tensors()])
     with tape.recording():
         run(sample, True)
-    if tape.untraceable or tape.host_read or len(tape.steps) * job.repeats > MOST_OPS:
-        raise Blocked(tape.untraceable or tape.host_read or f"a run has more than {MOST_OPS} ops")
+    if tape.untraceable or tape.host_reads:
+        raise Blocked(tape.untraceable or "the model reads a value on the host")
+    if len(tape.steps) * job.repeats > MOST_OPS:
+        raise Blocked(f"a run has more than {MOST_OPS} ops")
     graphs = kept.graphs = kept.graphs or Graphs(job.device)
     graphs.keep_if((tape.steps, [value.data_ptr() for value in tape.weights.values()], job.variant))
     return lambda rows, brief: graphs.run(lambda inputs: run(rows.with_tensors(inputs), brief), rows.tensors(), brief)

@@ -10,8 +10,16 @@ from torch import Tensor
 
 from .guard import generator_states, set_generator_states
 from .job import Blocked, Job, Outputs, R, Runner, discrepancy
+from .plan import describe
 from .snapshot import ABSENT, Snapshot
+from .tape import Role, Tape
 from .watch import Fingerprint, Poison, memory
+
+STATEFUL = "the model keeps state between calls"
+
+
+class Faulty(Blocked):
+    """The model failed under observation. If the fault is its own, the plain call raises it again."""
 
 
 class Unsettled(Blocked):
@@ -26,6 +34,10 @@ class Screening(Generic[R]):
     memory: int  # a generous estimate of the call's peak, in bytes
     scratch: bool  # the model leaves tensors in attributes, but never reads them again
     state: Snapshot
+
+    def state_changed(self) -> bool:
+        """Whether the model has changed more than its scratch tensors since."""
+        return any(not _scratch(old, new, set()) for old, new in self.state.changes())
 
 
 def screen(job: Job[R], plain: Runner[R], batch: R, whole: bool) -> Screening[R]:
@@ -47,12 +59,12 @@ def screen(job: Job[R], plain: Runner[R], batch: R, whole: bool) -> Screening[R]
             unset = [old for old, _ in changes if old is None or old is ABSENT]
             for old, new in [c for c in changes if not (c[0] is None or c[0] is ABSENT)] + again.changes():
                 if not _scratch(old, new, read):
-                    raise Blocked("the model keeps state between calls")
+                    raise Blocked(STATEFUL)
             if unset:
-                raise Unsettled("the model keeps state between calls")
-    except BaseException:
+                raise Unsettled(STATEFUL)
+    except Exception as error:
         set_generator_states(generators, job.device)
-        raise
+        raise (error if isinstance(error, Blocked) else Faulty(describe(error))) from None
     finally:
         state.restore()
     peak = sum(watch.sizes) if job.grad else 8 * max(watch.sizes, default=0)
@@ -79,14 +91,20 @@ def probe_rows(job: Job[R], plain: Runner[R], seen: Screening[R], tolerance: flo
     A `thorough` probe also tries NaN, and looks at every intermediate result.
     """
     row = seen.rows
+    if thorough and not job.regroups_branching:
+        tape = Tape([(value, Role.STATE) for value in row.tensors()])
+        with tape.recording():
+            plain(row, True)
+        if tape.host_reads or tape.untraceable:
+            raise Blocked(tape.untraceable or "the model may branch on its batch")
     for first, last in [job.poisons, (math.nan, 1.0), (1.0, math.nan)][: 3 if thorough else 1]:
         rows = row.poisoned(first).merge([row, row.poisoned(last)])
         careful = math.isnan(first + last) or job.device.type != "cpu"
         with contextlib.ExitStack() as stack:
             stack.callback(seen.state.restore)
             outputs = _watched(plain, rows, Poison())[0] if careful else plain(rows, True)
-            if any(not _scratch(old, new, set()) for old, new in seen.state.changes()):
-                raise Blocked("the model keeps state between calls")
+            if seen.state_changed():
+                raise Blocked(STATEFUL)
         middle = {name: value[len(value) // 3 : 2 * len(value) // 3] for name, value in outputs.items()}
         if discrepancy(middle, seen.outputs, job.floor) > tolerance:
             raise Blocked("the model mixes rows")

@@ -54,7 +54,7 @@ class Tape(Watch):
         self.last_write: dict[int, int] = {}  # a base, and the number of slots when it was last written
         self.constants: set[Slot] = set()  # those of `weights` that the call made from Python values
         self.untraceable: str | None = None
-        self.host_read: str | None = None  # of a single value, which a replay can check
+        self.host_reads = 0  # the roles of the single values that were read on the host; a replay checks them
         self._awkward: set[int] = set()  # bases written by an op that returns something else
         self._count, self._mark = 0, object()
         self._roles: dict[int, int] = {}  # by base; a write may widen it
@@ -107,10 +107,11 @@ class Tape(Watch):
             return
         sources = list(tensors_in([*args, *kwargs.values()]))
         step = op, self._slots(args), {name: self._slots(value) for name, value in kwargs.items()}
-        role = self.role(sources)
+        role = 0 if "::new_" in op.name() else self.role(sources)
         if role and _reads_values(op, args):
-            self.host_read = f"the model reads a value on the host ({op})"
-            self.untraceable = self.untraceable if isinstance(result, int | float) else self.host_read
+            self.host_reads |= role
+            if not isinstance(result, int | float):
+                self.untraceable = f"the model makes a tensor whose size depends on values ({op})"
         bases = {memory(tensor): self.slot(tensor).base for tensor in sources if tensor.numel()}
         for tensor in written:
             self.last_write[self.slot(tensor).base] = self._count

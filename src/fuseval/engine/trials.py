@@ -123,7 +123,7 @@ class Trials(Generic[R]):
             kernels=backend(job.device) == "cpp" and job.dtype == torch.float32,
             fuses=job.fuses,
             grad=job.grad,
-            regroups_untraced=job.regroups_untraced,
+            regroups_untraced=job.regroups_branching,
             unit=job.unit,
             batch=batch,
             row=row,

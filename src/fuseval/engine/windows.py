@@ -38,9 +38,12 @@ class Window(Generic[R]):
         costs = self.merged.costs
         return -(-self.cost // calls) + (0 if costs.min() == costs.max() else int(costs.mean()))
 
+    def regroups(self, rows: int | None) -> bool:
+        return rows is not None and self.batches[0].layout is not None
+
     def chunks(self, rows: int | None) -> list[R]:
         """Runs of rows that cost at most `rows` (but hold at least one); or the batches as they came."""
-        if rows is None or self.batches[0].layout is None:
+        if rows is None or not self.regroups(rows):
             return self.batches
         if self._cut is None or self._cut[0] != rows:
             self._cut = rows, self._cut_at(rows)

@@ -77,7 +77,7 @@ class Sampling:
     """The fused loop where it may replace the objective's `sample()`, and that method elsewhere."""
 
     unit, least_cost, grad, floor, poisons = "rows", 1, False, 0.0, (1e6, -1e6)
-    regroups_untraced, fuses, recurring = False, False, True
+    regroups_branching, fuses, recurring = False, False, True
 
     def __init__(
         self, objective: Any, n_steps: int, solver: str, times: Any, options: Mapping[str, Any], most_batches: int | None
@@ -157,7 +157,7 @@ class Sampling:
         def run(draws: Draws, brief: bool) -> Outputs:
             count, tensors = len(draws.x), draws.tensors()
             if draws.layout != layout or count > size or (count < size and not pad):
-                raise Unfit
+                raise Unfit("the batches vary in shape")
             if count < size:
                 tensors = [torch.cat([v, v[-1:].expand(size - count, *v.shape[1:])]) for v in tensors]
             call = program.given(tensors[1:])

@@ -1,7 +1,7 @@
 """CPU kernels for the layers that dominate a float32 model call.
 
 Their torch versions are the layers themselves. The engine puts these in their place, without the
-checks of the public ops: it has seen the shapes in a call that torch accepted, and `takes` the rest.
+checks of the public ops: it has seen the shapes and dtypes in a call that torch accepted.
 Images are `(B, C, *grid)` tensors; the kernels work on, and return, channels-last memory.
 """
 
@@ -16,22 +16,6 @@ from .dispatch import cpu_kernels
 _STRIP = 16
 _ACTIVATIONS = {"": 0, "relu": 1, "silu": 2}
 _POINTS = {1: 1, 3: 6, 5: 8, 7: 8}  # multiplications per tile along an axis with that many taps
-
-
-def takes(*values: Any) -> bool:
-    """Whether every argument is None or a dense, non-empty float32 tensor on the CPU."""
-    return all(
-        value is None
-        or (
-            type(value) in (Tensor, torch.nn.Parameter)
-            and value.dtype == torch.float32
-            and value.is_cpu
-            and value.layout == torch.strided
-            and value.numel() > 0
-            and value.data_ptr() != 0
-        )
-        for value in values
-    )
 
 
 def _padded(columns: int) -> int:
