@@ -5,6 +5,10 @@
 #include <cmath>
 #include <type_traits>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include "cpu/kernels.h"
 
 namespace fuseval::cpu {
@@ -40,10 +44,44 @@ inline void store(float* to, Floats v, Index count = float_lanes) {
   std::copy_n(some, count, to);
 }
 
-inline double total(Doubles v) {
-  double sum = 0;
-  for (int lane = 0; lane < double_lanes; ++lane) sum += v[lane];
-  return sum;
+inline Doubles widened(const double* from) { return load<Doubles>(from); }
+
+inline Doubles widened(const float* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtps_pd(0xff, _mm256_loadu_ps(from));  // GCC would convert in halves
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#else
+  return Doubles{from[0], from[1]};
+#endif
+}
+
+inline Doubles lane_numbers() {
+  constexpr double numbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  return load<Doubles>(numbers);
+}
+
+// Combines the lanes pairwise, halving the vector each time.
+template <int Bytes = vector_bytes, class V, class Combine>
+inline double fold(V v, Combine combine) {
+  if constexpr (Bytes == 16) {
+    return combine(v[0], v[1]);
+  } else {
+    typedef double Half __attribute__((vector_size(Bytes / 2)));
+    Half halves[2];
+    memcpy(halves, &v, Bytes);
+    return fold<Bytes / 2>(combine(halves[0], halves[1]), combine);
+  }
+}
+
+inline double total(Doubles v) { return fold(v, [](auto a, auto b) { return a + b; }); }
+inline double highest(Doubles v) { return fold(v, [](auto a, auto b) { return a > b ? a : b; }); }
+
+template <class V>
+inline V square_root(V v) {
+#pragma omp simd
+  for (std::size_t lane = 0; lane < sizeof v / sizeof v[0]; ++lane) v[lane] = std::sqrt(v[lane]);
+  return v;
 }
 
 // Converts `count` values, from index `first` on, to float64.

@@ -163,12 +163,7 @@ bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<floa
         case choose: map<3>(cells, at, h.count, [](Floats c, Floats a, Floats b) { return c != 0 ? a : b; }); break;
         case exp: map<1>(cells, at, h.count, [](Floats a) { return exponential(a); }); break;
         case log1p: map<1>(cells, at, h.count, [](Floats a) { return log_one_plus(a); }); break;
-        case root:
-          map<1>(cells, at, h.count, [](Floats a) {
-            for (int lane = 0; lane < float_lanes; ++lane) a[lane] = std::sqrt(a[lane]);
-            return a;
-          });
-          break;
+        case root: map<1>(cells, at, h.count, [](Floats a) { return square_root(a); }); break;
         case dot: dots(cells, at, h.count, h.depth); break;
         case product: products(cells, at, h.count, h.depth, h.width, tensors[h.tensor], blocks[h.tensor]); break;
         case splat:

@@ -16,7 +16,7 @@ OURS = "@"
 
 def fields_of(batch: Any) -> dict[str, Any]:
     """The entries of a dict, a dataclass, a named tuple, a graph with `to_dict`, or any object."""
-    if isinstance(batch, Mapping):
+    if isinstance(batch, dict | Mapping):
         entries = batch
     elif hasattr(batch, "to_dict") and hasattr(batch, "__setitem__"):
         entries = batch.to_dict()
@@ -33,6 +33,8 @@ def fields_of(batch: Any) -> dict[str, Any]:
 
 def rebuilt(template: Any, fields: Mapping[str, Any]) -> Any:
     """A batch of the template's type, with these fields."""
+    if type(template) is dict:
+        return template | dict(fields)
     if hasattr(template, "_replace"):
         return template._replace(**fields)
     if isinstance(template, Mapping) and not isinstance(template, dict):
@@ -46,7 +48,7 @@ def rebuilt(template: Any, fields: Mapping[str, Any]) -> Any:
 
 def complete(fields: dict[str, Any], convention: Convention, model: Any = None) -> None:
     """Derive what scoring needs, where the batch does not hold it under a key of its own."""
-    for key in {key for keys in convention.weights.values() for key in keys if "." in key}:
+    for key in convention.nested_weights:
         outer, inner = key.split(".")
         if inner in fields.get(outer, ()):
             fields[OURS + key] = torch.as_tensor(fields[outer][inner])

@@ -1,5 +1,6 @@
 """Where each framework keeps things: a row of data per framework."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -85,6 +86,10 @@ class Convention:
     per_structure: Collection[str] = ("energy", "stress", "cell", "pbc")
     marks: Collection[str] = ()
 
+    @functools.cached_property
+    def nested_weights(self) -> frozenset[str]:
+        return frozenset(key for keys in self.weights.values() for key in keys if "." in key)
+
     def __post_init__(self) -> None:
         if sorted("".join(sorted(pair)) for pair in self.voigt) != ["xx", "xy", "xz", "yy", "yz", "zz"]:
             raise ValueError(f"voigt is {self.voigt}; expected xx, yy, zz, yz, xz and xy in some order.")
@@ -93,8 +98,11 @@ class Convention:
 
 
 def find(fields: Mapping[str, Any], keys: Keys) -> str | None:
-    """The first of the keys that holds a value."""
-    return next((key for key in ((keys,) if isinstance(keys, str) else keys) if fields.get(key) is not None), None)
+    """The first of the keys that the batch has."""
+    for key in (keys,) if isinstance(keys, str) else keys:
+        if key in fields:
+            return key
+    return None
 
 
 def _call_mace(model: Any, batch: Any, targets: Sequence[str]) -> Any:
@@ -145,7 +153,7 @@ CONVENTIONS = {
 def convention_of(given: Convention | str | None, fields: Mapping[str, Any]) -> Convention:
     """The one that was given or named, or else the first that the batch's keys point to."""
     if given is None:
-        return next(row for row in CONVENTIONS.values() if all(mark in fields for mark in row.marks))
+        return next(row for row in CONVENTIONS.values() if all(map(fields.__contains__, row.marks)))
     if not isinstance(given, Convention) and given not in CONVENTIONS:
         raise ValueError(f"unknown convention {given!r}; choose from {', '.join(CONVENTIONS)}, or pass a Convention.")
     return given if isinstance(given, Convention) else CONVENTIONS[given]

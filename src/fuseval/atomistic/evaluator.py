@@ -73,7 +73,7 @@ class AtomisticEvaluator(Evaluator):
         tally = Tally.for_metrics(metrics, table, self.energy_per_atom, self.fit_residual, self.keep_pairs)
         job = Prediction(self.model, self.device, list(metrics), recurring=self.cache)
         group_key = self.groups if isinstance(self.groups, str) else None
-        cache = self._cache((job.device, self.convention, group_key, self.engine.process_group, self.engine.tune))
+        cache = self._cache((job.device, self.convention, group_key, self.engine.process_group))
         totals = traverse(self.engine, job, self.loader, self.convention, tally, group_key, cache)
         self._report = summarise(totals, metrics, self.groups, self.energy_per_atom, self.fit_residual, self.keep_pairs)
         return dict(self._report.metrics)

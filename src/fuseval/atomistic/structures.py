@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,15 +25,24 @@ class Shape(NamedTuple):
     kinds: dict[str, str]
 
 
-@dataclass(frozen=True)
 class Structures:
-    template: Any  # the loader's batch, for its type
-    fields: dict[str, Any]
-    convention: Convention
-    shape: Shape | None  # None if the batch has to stay whole
+    """`template` is the loader's batch, for its type. Rows that are derived from others are given their `shape`."""
+
+    def __init__(self, template: Any, fields: dict[str, Any], convention: Convention, **known: Shape | None) -> None:
+        self.template, self.fields, self.convention = template, fields, convention
+        vars(self).update(known)
+
+    @functools.cached_property
+    def shape(self) -> Shape | None:
+        """None if the batch has to stay whole."""
+        return shape_of(self.fields, self.convention)
 
     def to(self, device: torch.device) -> "Structures":
+        """A copy on `device`."""
         return self.with_tensors([delivered(value, device) for value in self.tensors()])
+
+    def owned(self) -> "Structures":
+        return self.to(torch.device("cpu")) if counts_of(self.fields, self.convention).is_cpu else self
 
     @property
     def size(self) -> tuple[int, int]:
@@ -63,11 +71,11 @@ class Structures:
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Structures":
         rest = iter(tensors)
         fields = {name: next(rest) if isinstance(value, Tensor) else value for name, value in self.fields.items()}
-        return Structures(self.template, fields, self.convention, self.shape)
+        return Structures(self.template, fields, self.convention, shape=self.shape)
 
     def poisoned(self, factor: float) -> "Structures":
         moved = {name: self.fields[name] * factor for name in self.convention.geometry if name in self.fields}
-        return replace(self, fields=self.fields | moved)
+        return Structures(self.template, self.fields | moved, self.convention, shape=self.shape)
 
     def _with(self, fields: dict[str, Any], atoms: np.ndarray, edges: np.ndarray) -> "Structures":
         """Fill in the fields that follow from the numbers of atoms."""
@@ -76,7 +84,7 @@ class Structures:
             if kind in _FROM_ATOMS:
                 like = self.fields[name]
                 fields[name] = _like(_FROM_ATOMS[kind](atoms), like).view(-1, *like.shape[1:])
-        return Structures(self.template, self.fields | fields, self.convention, Shape(atoms, edges, self.shape.kinds))
+        return Structures(self.template, self.fields | fields, self.convention, shape=Shape(atoms, edges, self.shape.kinds))
 
     def take(self, start: int, stop: int) -> "Structures":
         assert self.shape is not None

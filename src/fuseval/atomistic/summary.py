@@ -48,6 +48,7 @@ def summarise(
             report.pairs[target] = flat[0].double().numpy(), flat[1].double().numpy()
         present = {group: where for group, where in members.items() if stats.components[where].any()}
         elements = totals.columns.get(f"{target}/elements")
+        each = None if elements is None else ErrorStats(*merged(elements).numpy().T)
 
         for name in names:
             key, formula = f"{target}_{name}", formula_name(name)
@@ -55,10 +56,9 @@ def summarise(
                 measure = FORMULAS[formula](stats)
                 for group, where in present.items():
                     by_group[group][key] = measure.value(where)
-                if elements is not None:
-                    each = ErrorStats(*merged(elements).numpy().T)
-                    for z in np.flatnonzero(each.components[1:]) + 1:
-                        by_element.setdefault(z, {})[key] = FORMULAS[formula](each).value([z])
+                if each is not None:
+                    for z in np.flatnonzero(each.components[1:-1]) + 1:
+                        by_element.setdefault(z, {})[key] = FORMULAS[formula](each).value(slice(z, z + 1))
             else:
                 assert flat
                 measure = Measure(functools.partial(_constant, float(get_metric(name)(*flat))), [stats.components], False)

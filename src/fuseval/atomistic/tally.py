@@ -45,7 +45,8 @@ class Tally:
     compositions: bool = False
     ledger: Ledger = field(default_factory=Ledger)
     origins: list[Origin] = field(default_factory=list)
-    elements: Columns = field(default_factory=dict)
+    found: dict[str, list[tuple[bool, int]]] = field(default_factory=dict)  # whether the next so many were paired
+    elements: dict[str, list[Tensor]] = field(default_factory=dict)
 
     @classmethod
     def for_metrics(
@@ -61,21 +62,22 @@ class Tally:
         counts, owner, numbers = (read(fields, convention) for read in (counts_of, owner_of, numbers_of))
         assert counts is not None and owner is not None
         found = {pair.target: pair for pair in paired(outputs, fields, convention, self.table, self.per_atom)}
-        add("atoms", counts)
+        add("atoms", counts.clone())
         if self.compositions:
             if numbers is None:
                 raise KeyError(f"fit_residual needs atomic numbers; the batch has {', '.join(map(repr, fields))}.")
             add("numbers", numbers[owner.argsort(stable=True)].short())
         for target in self.targets:
             pair = found.get(target)
-            add(f"{target}/found", torch.full(counts.shape, pair is not None, device="cpu"))
+            self.found.setdefault(target, []).append((pair is not None, counts.shape[0]))
             if pair is None:
                 continue
             if pair.missing is not None:
                 require_e0(pair.missing) if pair.missing.is_cpu else add("missing", pair.missing)
             if target in self.pairs:
                 add(f"{target}/prediction", pair.prediction)
-                add(f"{target}/label", pair.unscored_as_nan())
+                label = pair.unscored_as_nan()
+                add(f"{target}/label", label.clone() if label is pair.label else label)  # it may be the loader's
             if self.sums:
                 self._sum(pair, len(counts), owner, numbers)
 
@@ -85,13 +87,16 @@ class Tally:
         group = owner if per_atom else torch.arange(structures, device=label.device)
         self.ledger.add(f"{target}/sums", error_stats(prediction, label, keep, group, structures, vectors))
         if per_atom and numbers is not None:
-            known = numbers.where(numbers < len(SYMBOLS), 0).clamp_(min=0)
-            sums = error_stats(prediction, label, keep, known, len(SYMBOLS), vectors)
-            self.elements[target] = merged(torch.stack([self.elements[target], sums])) if target in self.elements else sums
+            # Numbers outside the periodic table fall into the first and the last group, which are not reported.
+            sums = error_stats(prediction, label, keep, numbers.clamp(0, len(SYMBOLS)), len(SYMBOLS) + 1, vectors)
+            parts = self.elements.setdefault(target, [])
+            parts[:] = [*parts, sums] if len(parts) < 32 else [merged(torch.stack([*parts, sums]))]
 
     def close(self) -> Share:
-        for target, sums in self.elements.items():
-            self.ledger.add(f"{target}/elements", sums[None])
+        for target, runs in self.found.items():
+            self.ledger.add(f"{target}/found", torch.from_numpy(np.repeat(*zip(*runs, strict=True))))
+        for target, parts in self.elements.items():
+            self.ledger.add(f"{target}/elements", merged(torch.stack(parts))[None])
         origins = [o._replace(groups=o.groups.flatten().tolist()) if isinstance(o.groups, Tensor) else o for o in self.origins]
         return self.ledger.close(), origins
 
@@ -114,7 +119,8 @@ class Totals:
         if "missing" in self.columns:
             require_e0(self.columns["missing"])
         self.shared = len(shares) > 1
-        self.order = np.argsort(np.repeat([o.number for o in origins], [o.size for o in origins]), kind="stable")
+        numbers = np.repeat([o.number for o in origins], [o.size for o in origins])
+        self.order = np.argsort(numbers, kind="stable") if self.shared else np.arange(len(numbers))
         self.origins = sorted(origins, key=lambda origin: origin.number)
         self.atoms = self.columns["atoms"].numpy()[self.order]
 
@@ -124,9 +130,10 @@ class Totals:
 
     def sums(self, target: str) -> np.ndarray:
         """`(structures, columns)`, zero where the target was absent."""
-        out = np.zeros((len(self.order), COLUMNS))
-        if f"{target}/sums" in self.columns:
-            out[self.columns[f"{target}/found"].numpy()] = self.columns[f"{target}/sums"].numpy()
+        found = self.columns[f"{target}/found"].numpy()
+        out = self.columns[f"{target}/sums"].numpy() if found.all() else np.zeros((len(found), COLUMNS))
+        if found.any() and not found.all():
+            out[found] = self.columns[f"{target}/sums"].numpy()
         return out[self.order] if self.shared else out
 
     def in_order(self, values: Tensor, rows: np.ndarray) -> Tensor:

@@ -13,7 +13,7 @@ from ..engine.source import Batches, delivered
 from .batches import complete, counts_of, fields_of
 from .conventions import Convention, convention_of
 from .job import Prediction
-from .structures import Structures, shape_of
+from .structures import Structures
 from .tally import Origin, Share, Tally, Totals
 
 Loaded = tuple[Structures, Origin]
@@ -41,7 +41,7 @@ def traverse(
                 loaded, count = cache, len(cache)
             else:
                 batches, count = engine.source.open(loader, 0, None, ranks)  # type: ignore[assignment]
-                loaded = _read(stack.enter_context(contextlib.closing(batches)), job, convention, group_key, engine.tune)
+                loaded = _read(stack.enter_context(contextlib.closing(batches)), job, convention, group_key, cache is not None or job.device.type != "cpu")
             if cache is not None and not cache:
                 loaded = list(loaded)
                 cache.extend(loaded)
@@ -57,7 +57,7 @@ def traverse(
     return Totals(ranks.gather(share, job.device))
 
 
-def _read(batches: Batches, job: Prediction, given: Convention | str | None, group_key: str | None, tune: bool) -> Iterator[Loaded]:
+def _read(batches: Batches, job: Prediction, given: Convention | str | None, group_key: str | None, copy: bool) -> Iterator[Loaded]:
     convention = None
     for number, data, indices, owned in batches:
         if not owned:
@@ -67,8 +67,10 @@ def _read(batches: Batches, job: Prediction, given: Convention | str | None, gro
         complete(fields, convention, job.model)
         if size := len(counts_of(fields, convention)):
             groups = None if group_key is None else _groups(fields, group_key, number, size)
-            structures = Structures(data, fields, convention, shape_of(fields, convention) if tune else None)
-            yield structures.to(job.device), Origin(number, size, indices if indices and len(indices) == size else None, groups)
+            structures = Structures(data, fields, convention)
+            if copy or not all(value.is_cpu for value in structures.tensors()):
+                structures = structures.to(job.device)
+            yield structures, Origin(number, size, indices if indices and len(indices) == size else None, groups)
 
 
 def _groups(fields: Mapping[str, Any], key: str, number: int, size: int) -> Any:

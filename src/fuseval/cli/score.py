@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
         fields = composition(images) | stacked(images, labels)
         complete(fields, CONVENTIONS["xnn"])
         tally.origins.append(Origin(number, len(images), None, [atoms.info.get(by) for atoms in images]))
-        tally.add(Structures(None, fields, CONVENTIONS["xnn"], None), stacked(images, predictions))
+        tally.add(Structures(None, fields, CONVENTIONS["xnn"]), stacked(images, predictions))
 
     targets = [target for target in pairing.targets() if metrics[target]]
     report = summarise(Totals([tally.close()]), {t: metrics[t] for t in targets}, by, per_atom, options.fit_residual, keep_pairs)

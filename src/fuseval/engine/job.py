@@ -34,6 +34,9 @@ class Rows(Protocol):
     def layout(self) -> Hashable | None:
         """Equal for rows that can be merged. None if these can be neither merged nor split."""
 
+    def owned(self: R) -> R:
+        """The same rows, in memory that the loader can't reuse for its next batch."""
+
     def take(self: R, start: int, stop: int) -> R: ...
 
     def merge(self: R, others: Sequence[R]) -> R: ...

@@ -41,7 +41,8 @@ class Ledger:
 
     def close(self) -> Columns:
         self._flush()
-        return {name: torch.cat(self._host.pop(name)) for name in list(self._host)}
+        parts = ((name, self._host.pop(name)) for name in list(self._host))
+        return {name: column[0] if len(column) == 1 else torch.cat(column) for name, column in parts}
 
 
 def joined(shares: Iterable[Mapping[str, Tensor]]) -> Columns:

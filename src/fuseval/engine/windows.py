@@ -1,6 +1,7 @@
 """Reads a bounded stretch of batches ahead, and cuts it into the rows of one call each."""
 
 import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic
@@ -60,7 +61,7 @@ class Window(Generic[R]):
 def windows(batches: Iterator[R]) -> Iterator[Window[R]]:
     held: list[R] = []
     size = 0
-    for batch in batches:
+    for batch in map(operator.methodcaller("owned"), batches):
         if held and (size >= WINDOW_BYTES or batch.layout is None or batch.layout != held[0].layout):
             yield Window(held, "memory" if batch.layout == held[0].layout else "layout")
             held, size = [], 0

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class Draws:
 
     @property
     def condition(self) -> Any:
-        return tree_unflatten(self.leaves, self.nest)
+        return self.leaves[0] if self.nest is None else tree_unflatten(self.leaves, self.nest)
 
     @property
     def costs(self) -> np.ndarray:
@@ -41,7 +41,7 @@ class Draws:
 
     @functools.cached_property
     def layout(self) -> Hashable | None:
-        kinds: list[Any] = [self.x.shape[1:], str(self.nest) if len(self.leaves) > 1 else None]
+        kinds: list[Any] = [self.x.shape[1:], str(self.nest)]
         for leaf in self.leaves:
             if isinstance(leaf, Tensor) and leaf.shape[:1] == self.x.shape[:1]:
                 kinds.append((leaf.shape[1:], leaf.dtype))
@@ -56,7 +56,10 @@ class Draws:
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Draws":
         rest = iter(tensors[1:])
-        return replace(self, x=tensors[0], leaves=[next(rest) if isinstance(v, Tensor) else v for v in self.leaves])
+        return Draws(tensors[0], [next(rest) if isinstance(v, Tensor) else v for v in self.leaves], self.nest)
+
+    def owned(self) -> "Draws":
+        return self
 
     def take(self, start: int, stop: int) -> "Draws":
         return self.with_tensors([value[start:stop] for value in self.tensors()])
@@ -114,16 +117,16 @@ class Sampling:
                 return delivered(leaf, self.device, self.dtype).reshape(len(leaf), -1)
             return delivered(leaf, self.device, self.dtype if leaf.is_floating_point() and not self.flat else None)
 
-        leaves, nest = tree_flatten(condition)
+        leaves, nest = ([condition], None) if isinstance(condition, Tensor) else tree_flatten(condition)
         if isinstance(condition, Tensor) and self.fused and self.flat and len(condition) not in (1, noise.shape[1]):
             raise ValueError(f"the condition has {len(condition)} samples and the target {noise.shape[1]}.")
         leaves = [prepared(leaf) for leaf in leaves]
         return [Draws(x.reshape(len(x), -1) if self.flat else x, leaves, nest) for x in noise]
 
-    def _velocity(self, model: Any, x: Tensor, condition: Any, t: Tensor) -> Tensor:
-        if self.dtype != self.state_dtype:  # a model in half precision
-            return checked(model(x.to(self.dtype), condition, t.to(self.dtype)), x)
-        return checked(model(x, condition, t), x)
+    def _callable(self, model: Any) -> Any:
+        """A model in half precision gets its inputs in that; the state stays in float32."""
+        dtype = self.dtype
+        return model if dtype == self.state_dtype else lambda x, condition, t: model(x.to(dtype), condition, t.to(dtype))
 
     def _solve(self, velocity: Callable[[Tensor, float], Tensor], x: Tensor, brief: bool) -> Outputs:
         if brief:
@@ -134,9 +137,11 @@ class Sampling:
         return (rows, 1) if self.flat else (rows,)
 
     def runner(self, model: Any) -> Runner[Draws]:
+        call = self._callable(model)
+
         def solve(draws: Draws, brief: bool) -> Outputs:
-            condition, shape = draws.condition, self._time_shape(len(draws.x))
-            return self._solve(lambda x, time: self._velocity(model, x, condition, x.new_full(shape, time)), draws.x, brief)
+            condition, shape, full = draws.condition, self._time_shape(len(draws.x)), draws.x.new_full
+            return self._solve(lambda x, time: checked(call(x, condition, full(shape, time)), x), draws.x, brief)
 
         def sample(draws: Draws, brief: bool) -> Outputs:
             result = self.sample(condition=draws.condition, x_init=draws.x)
@@ -152,7 +157,8 @@ class Sampling:
         (x, *context), size, layout = example.tensors(), len(example.x), example.layout
         t = x.new_full(self._time_shape(size), times[0])
         # The model gets a copy of `t`, because it may write to it.
-        program = tracer(lambda: {"v": self._velocity(self.model, x, example.condition, t.clone())}, [x], context, t, times)
+        call = self._callable(self.model)
+        program = tracer(lambda: {"v": checked(call(x, example.condition, t.clone()), x)}, [x], context, t, times)
 
         def run(draws: Draws, brief: bool) -> Outputs:
             count, tensors = len(draws.x), draws.tensors()
@@ -160,8 +166,8 @@ class Sampling:
                 raise Unfit("the batches vary in shape")
             if count < size:
                 tensors = [torch.cat([v, v[-1:].expand(size - count, *v.shape[1:])]) for v in tensors]
-            call = program.given(tensors[1:])
-            outputs = self._solve(lambda x, time: call([x], time)["v"], tensors[0], brief)
+            replay = program.given(tensors[1:])
+            outputs = self._solve(lambda x, time: replay([x], time)["v"], tensors[0], brief)
             return {name: value[:count] for name, value in outputs.items()}
 
         return run

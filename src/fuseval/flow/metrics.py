@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,31 +13,24 @@ from ..report.measure import Measure, ratio, root_ratio
 EPSILON = 1e-8  # flowpde's floor under a denominator
 
 
-def _named(stats: np.ndarray) -> FieldStats:
-    columns = stats.T
-    return FieldStats(*columns[:FIXED_COLUMNS], columns[FIXED_COLUMNS:])
+def _named(columns: np.ndarray) -> FieldStats:
+    return FieldStats._make((*columns[:FIXED_COLUMNS], columns[FIXED_COLUMNS:]))
 
 
 class Sums:
-    """A pass's statistics. `each` holds `(planes, N)` arrays, and `all` their sums over the planes."""
+    """A pass's statistics. `each` holds `(planes, N)` arrays, and `all` their sums over the planes.
 
-    def __init__(self, columns: Mapping[str, np.ndarray], planes: slice = slice(None)) -> None:
+    `members` is like `all`, but of the denormalized members; it differs only under a map that is not affine.
+    """
+
+    def __init__(self, columns: Mapping[str, np.ndarray], planes: slice | None = None) -> None:
         self.columns, self.planes = columns, planes
-        stats = columns["field"][:, planes]
-        self.each, self.all = _named(stats), _named(stats[:, 0] if stats.shape[1] == 1 else np.add.reduce(stats, 1))
-
-    @cached_property
-    def each_target_squared(self) -> np.ndarray:
-        return self.each.target_scatter + self.each.points * self.each.target_mean**2
-
-    @cached_property
-    def target_squared(self) -> np.ndarray:
-        return np.add.reduce(self.each_target_squared)
-
-    @cached_property
-    def members(self) -> FieldStats:
-        """Like `all`, but of the denormalized members; it differs only under a map that is not affine."""
-        return _named(self.columns["members"].sum(1)) if "members" in self.columns else self.all
+        stats = np.ascontiguousarray((columns["field"] if planes is None else columns["field"][:, planes]).T)
+        each, self.all = _named(stats), _named(np.add.reduce(stats, 1))
+        self.members = _named(columns["members"].sum(1).T) if "members" in columns else self.all
+        self.each, self.each_target_sum = each, each.points * each.target_mean
+        self.each_target_squared = each.target_scatter + self.each_target_sum * each.target_mean
+        self.target_squared = np.add.reduce(self.each_target_squared)
 
     def over_channels(self, values: np.ndarray) -> np.ndarray:
         scored = self.each.points > 0
@@ -48,21 +41,24 @@ def _relative(squared: np.ndarray, target_squared: np.ndarray) -> np.ndarray:
     return np.sqrt(squared / np.maximum(target_squared, EPSILON**2))
 
 
-def _sobolev(s: Sums, weights: np.ndarray) -> np.ndarray:
-    """`weights` is `(N, axes)`: 1 / spacing² along each axis."""
-    error, target = (np.add.reduce(s.all.differences[start::2] * weights.T) for start in (0, 1))
-    return _relative(s.all.squared + error, s.target_squared + target)
+def _sobolev(s: Sums, differences: np.ndarray) -> np.ndarray:
+    """`differences` alternates between those of the error and of the target."""
+    return _relative(sum(differences[::2], s.all.squared), sum(differences[1::2], s.target_squared))
 
 
 def _h1(s: Sums) -> np.ndarray:
-    # flowpde leaves the derivative out on a line.
-    return _sobolev(s, np.float64(len(s.all.differences) > 2))  # type: ignore[arg-type]
+    differences = s.all.differences
+    return _sobolev(s, differences if len(differences) > 2 else differences[:0])  # flowpde takes none on a line
+
+
+def _h1_physical(s: Sums) -> np.ndarray:
+    return _sobolev(s, s.all.differences / s.columns["spacing"].T.repeat(2, 0) ** 2)
 
 
 def _rel_max(s: Sums) -> np.ndarray:
-    each = s.each
-    between = each.target_mean - np.add.reduce(each.points * each.target_mean) / s.all.points
-    variance = (s.all.target_scatter + np.add.reduce(each.points * between**2)) / (s.all.points - 1)
+    each, points = s.each, s.all.points
+    between = each.target_mean - np.add.reduce(s.each_target_sum) / points
+    variance = np.add.reduce(each.points * between * between + each.target_scatter) / (points - 1)
     return np.maximum.reduce(each.maximum) / np.maximum(np.sqrt(variance), EPSILON)
 
 
@@ -72,7 +68,7 @@ def _vrmse(s: Sums) -> np.ndarray:
 
 
 def _band(band: int) -> Callable[[Sums], np.ndarray]:
-    return lambda s: np.sqrt(s.columns["spectrum"][:, s.planes, band].sum(1) / s.all.points)
+    return lambda s: np.sqrt(s.columns["spectrum"][:, s.planes or slice(None), band].sum(1) / s.all.points)
 
 
 class FieldMetric(NamedTuple):
@@ -89,7 +85,7 @@ FIELD_METRICS = {
     "rmse": FieldMetric(lambda s: s.over_channels(np.sqrt(s.each.squared / s.each.points)), "channels"),
     "nrmse": FieldMetric(lambda s: s.over_channels(_relative(s.each.squared, s.each_target_squared)), "channels"),
     "vrmse": FieldMetric(_vrmse, "channels"),
-    "h1_physical": FieldMetric(lambda s: _sobolev(s, s.columns["spacing"] ** -2.0), "spacing"),
+    "h1_physical": FieldMetric(_h1_physical, "spacing"),
     "spectral_low": FieldMetric(_band(0), "spectrum"),
     "spectral_mid": FieldMetric(_band(1), "spectrum"),
     "spectral_high": FieldMetric(_band(2), "spectrum"),
@@ -155,13 +151,17 @@ def coverage(s: Sums, name: str) -> Measure:
 
 def listed(metrics: Any) -> list[Any]:
     metrics = getattr(metrics, "metrics", metrics)  # flowpde's EvalMetrics
+    if isinstance(metrics, list | tuple):
+        return list(metrics)
     return [metrics] if isinstance(metrics, str | Mapping) or callable(metrics) else list(metrics)
 
 
 def resolve(metrics: Any) -> dict[str, Any]:
     """Map each name to None for a built-in metric, or to the user's function."""
-    resolved: dict[str, Any] = {}
-    for metric in listed(metrics):
+    metrics, resolved = listed(metrics), dict[str, Any]()
+    if set(map(type, metrics)) == {str} and FIELD_METRICS.keys() >= set(metrics):
+        return dict.fromkeys(metrics)
+    for metric in metrics:
         if isinstance(metric, str):
             if not (metric in FIELD_METRICS or metric in ENSEMBLE_METRICS or coverage_level(metric)):
                 known = ", ".join([*FIELD_METRICS, *ENSEMBLE_METRICS, "coverage_1 to coverage_99"])

@@ -30,10 +30,14 @@ class Scorer:
         self.metrics, self.fields = resolve(metrics), [fields] if isinstance(fields, str) else list(fields or ())
         self.units, self.target_normalized = units_of(normalizer, self.fields, denormalize), target_normalized
         self.spacing, self.bands = spacing, tuple(bands)
-        built_in = [name for name, function in self.metrics.items() if function is None]
-        self.needs = {FIELD_METRICS[name].needs for name in built_in if name in FIELD_METRICS}
-        self.of_ensemble = [name for name in built_in if name not in FIELD_METRICS]
-        self.functions = {name: function for name, function in self.metrics.items() if function is not None}
+        self.needs, self.of_ensemble, self.functions = set(), [], {}
+        for name, function in self.metrics.items():
+            if function is not None:
+                self.functions[name] = function
+            elif name in FIELD_METRICS:
+                self.needs.add(FIELD_METRICS[name].needs)
+            else:
+                self.of_ensemble.append(name)
         if len(self.bands) != 2 or not 0 < self.bands[0] <= self.bands[1]:
             raise ValueError(f"bands is {bands}; expected the two wavenumbers at which the middle band starts and ends.")
 
@@ -64,6 +68,7 @@ class Scorer:
         """Per-sample statistics of `(E, B, C, *grid)` members, on their device. `mask` has the target's shape."""
         shape, units, prediction = self._planes(target), self.units, members
         if units.function or not self.target_normalized:
+            members, target = members.detach(), target.detach()
             # As in flowpde, a map that is not affine applies to the members' mean.
             mean = units.physical(members.mean(0))[None] if units.function and len(members) > 1 else None
             (members, target), units = self.physical(members, target), Units()
@@ -89,7 +94,8 @@ class Scorer:
         if self.functions:
             pair = units.physical(prediction.mean(0)), units.physical(target)
             for name, function in self.functions.items():
-                value = function(*(v.clone() for v in pair), **{} if mask is None else {"mask": mask})
+                with torch.no_grad():
+                    value = function(*(v.clone() for v in pair), **{} if mask is None else {"mask": mask})
                 columns |= _user_column(name, value, len(target))
         return columns
 
@@ -109,15 +115,16 @@ class Scorer:
     def measures(self, sums: Sums, members: int, weights: np.ndarray | None = None) -> dict[str, Measure]:
         """The metrics in the order asked for. `weights` is each sample's weight in a mean over samples."""
         out, scored = {}, np.sign(sums.all.points)
-        weights, complete = scored if weights is None else scored * weights, scored.all()
+        even = weights is None and np.count_nonzero(scored) == len(scored)
+        weights = scored if weights is None else scored * weights
 
         def mean(values: np.ndarray) -> Measure:
-            return Measure(ratio, ((values if complete else np.where(scored, values, 0)) * weights, weights))
+            return Measure(ratio, (values if even else np.where(scored, values, 0) * weights, weights))
 
         for name, function in self.metrics.items():
             if function is None and name in FIELD_METRICS:
                 out[name] = mean(FIELD_METRICS[name].per_sample(sums))
-            elif sums.planes != slice(None):
+            elif sums.planes is not None:
                 continue  # the others are not kept by field
             elif function is None:
                 out[name] = ENSEMBLE_METRICS[name](sums, members) if name in ENSEMBLE_METRICS else coverage(sums, name)
@@ -134,7 +141,7 @@ def weighted_mean(products: np.ndarray, weights: np.ndarray) -> float:
 
 
 def on_host(columns: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    return {name: column.cpu().numpy() for name, column in columns.items()}
+    return {name: column.numpy(force=not column.is_cpu or column.requires_grad) for name, column in columns.items()}
 
 
 def broadcast_mask(mask: Tensor, target: Tensor) -> Tensor:

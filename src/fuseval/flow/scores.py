@@ -62,11 +62,10 @@ def score_ensemble(
     return _score(scorer, members, target, mask)
 
 
+@np.errstate(all="ignore")
 def _score(scorer: Scorer, members: Tensor, target: Tensor, mask: Tensor | None) -> dict[str, float]:
     size = members.shape[0]
     scorer.check_members(size)
     mask = mask if mask is None else broadcast_mask(mask, target)
-    with torch.no_grad():
-        columns = on_host(scorer.measure(members, target, mask))
-    with np.errstate(all="ignore"):
-        return {name: measure.value() for name, measure in scorer.measures(Sums(columns), size).items()}
+    columns = on_host(scorer.measure(members, target, mask))
+    return {name: measure.value() for name, measure in scorer.measures(Sums(columns), size).items()}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops import rk_stage
+from ..ops.rk_stage import stepper
 
 MOST_STEPS = 1_000_000
 
@@ -68,8 +68,11 @@ def _schedule(solver: str, n_steps: int, times: tuple[float, ...] | None, real: 
 def integrate(
     velocity: Callable[[Tensor, float], Tensor], x: Tensor, stages: Schedule, halt: threading.Event | None = None
 ) -> Tensor:
-    """Solve `x' = velocity(x, t)`. Only the current step is held, so memory is flat in the steps."""
-    state = x
+    """Solve `x' = velocity(x, t)`. Only the current step is held, so memory is flat in the steps.
+
+    `velocity` returns a tensor of the shape, dtype and device of `x`.
+    """
+    state, rk_stage = x, stepper(x)
     slopes: list[Tensor] = []
     for time, weights, last in stages:
         if halt is not None and halt.is_set():

@@ -1,5 +1,6 @@
 """Recognises flowpde's own methods, which the fused path may stand in for. flowpde is never imported."""
 
+from types import FunctionType
 from typing import Any
 
 
@@ -7,8 +8,9 @@ def is_stock(owner: Any, kind: str, *methods: str) -> bool:
     """Whether these methods of `owner` are those of flowpde's class `kind`: not overridden, wrapped or patched."""
     for name in methods:
         function = getattr(getattr(owner, name, None), "__func__", None)
-        module = getattr(function, "__globals__", {}).get("__name__", "")
-        if not module.startswith("flowpde.") or getattr(function, "__qualname__", "") != f"{kind}.{name}":
+        if not isinstance(function, FunctionType) or function.__qualname__ != f"{kind}.{name}":
+            return False
+        if not function.__globals__.get("__name__", "").startswith("flowpde."):  # a wrapper copies the name
             return False
     return True
 

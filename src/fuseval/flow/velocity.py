@@ -61,4 +61,4 @@ def checked(velocity: Any, x: Tensor) -> Tensor:
         raise TypeError(f"the model returned a {type(velocity).__name__}; expected a tensor. See VelocityField's call=.")
     if velocity.shape != x.shape:
         raise ValueError(f"the model returned shape {tuple(velocity.shape)} for a state of shape {tuple(x.shape)}.")
-    return velocity if velocity.dtype == x.dtype else velocity.to(x.dtype)
+    return velocity if velocity.dtype is x.dtype and velocity.is_cpu and x.is_cpu else velocity.to(x)

@@ -19,11 +19,11 @@ def dense(
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}.")
     if shape is not None and value.shape != shape:
         raise ValueError(f"{name} has shape {tuple(value.shape)}; expected {tuple(shape)}.")
-    if beside is not None and value.device != beside.device:
+    if beside is not None and not (value.is_cpu and beside.is_cpu) and value.device != beside.device:
         raise ValueError(f"{name} is on {value.device}; expected {beside.device}, like the other inputs.")
     if value.dtype.is_complex if dtype is None else value.dtype != dtype:
         raise TypeError(f"{name} has dtype {value.dtype}; expected {dtype or 'real numbers'}.")
-    if value.layout != torch.strided:
+    if value.layout is not torch.strided:
         raise TypeError(f"{name} has layout {value.layout}; pass a dense tensor.")
     if value.requires_grad:
         value = value.detach()

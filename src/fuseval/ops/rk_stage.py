@@ -1,6 +1,6 @@
 """One stage of an explicit Runge-Kutta method."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,22 @@ def rk_stage(x: Tensor, slopes: Sequence[Tensor], weights: Sequence[float]) -> T
     x = dense("x", x)
     slopes = [dense("a slope", slope, x.shape, x, x.dtype) for slope in slopes]
     return _OP.pick(x, *slopes)(x, slopes, weights)
+
+
+def stepper(x: Tensor) -> Callable[[Tensor, Sequence[Tensor], Sequence[float]], Tensor]:
+    """`rk_stage` for a loop that has itself made sure that all slopes have the shape, dtype and device of `x`.
+
+    The kernel is chosen once. The checks would take as long as a small model does.
+    """
+    kernel = _OP.pick(x) if x.is_contiguous() and not x.is_neg() else rk_stage
+
+    def step(x: Tensor, slopes: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+        for slope in slopes:
+            if type(slope) is not Tensor or slope.layout is not torch.strided or not slope.is_contiguous() or slope.is_neg():
+                return rk_stage(x, slopes, weights)
+        return kernel(x, slopes, weights)
+
+    return step
 
 
 def _torch(x: Tensor, slopes: Sequence[Tensor], weights: Sequence[float]) -> Tensor:

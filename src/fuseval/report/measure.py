@@ -1,8 +1,7 @@
 """A metric as a formula over per-sample terms, from which its value, breakdowns and errors all follow."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,7 @@ def root_ratio(total: Any, count: Any) -> Any:
     return np.sqrt(total / count)
 
 
-@dataclass(frozen=True)
-class Measure:
+class Measure(NamedTuple):
     """`formula(*totals)`, where each total is the sum of one of `terms` over the samples.
 
     The last term is zero for a sample that was not scored. A measure that is not `additive`, such as a
@@ -27,9 +25,9 @@ class Measure:
     terms: Sequence[np.ndarray]
     additive: bool = True
 
-    def value(self, where: Any = slice(None)) -> float:
+    def value(self, where: Any = None) -> float:
         """The metric over the chosen samples. Call it under `np.errstate`: it is NaN if there are none."""
-        terms = [term[where] for term in self.terms]
+        terms = self.terms if where is None else [term[where] for term in self.terms]
         return float(self.formula(*map(np.add.reduce, terms)) if self.additive else self.formula(*terms))
 
     @np.errstate(all="ignore")
