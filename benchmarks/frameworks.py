@@ -30,7 +30,11 @@ def sevennet(path, batch_size=8):
         for batch in loader:
             recorder.update(model(batch).detach())
         errors = {name.partition(" ")[0].lower(): value for name, value in recorder.epoch_forward().items()}
-        return {"energy_mae": errors["energy_mae"], "energy_rmse": errors["energy_rmse"], "forces_mae": errors["force_mae"]}
+        return {
+            "energy_mae": errors["energy_mae"],
+            "energy_rmse": errors["energy_rmse"],
+            "forces_mae": errors["force_mae"],
+        }
 
     return model, loader, own
 
@@ -46,7 +50,7 @@ def mace(path, batch_size=8):
     images, table = ase.io.read(path, ":"), tools.AtomicNumberTable(list(SPECIES.values()))
     for atoms in images:
         atoms.info |= {f"REF_{key}": value for key, value in atoms.calc.results.items() if key in ("energy", "stress")}
-        atoms.arrays |= {"REF_forces": value for key, value in atoms.calc.results.items() if key == "forces"}
+        atoms.arrays |= {f"REF_{key}": value for key, value in atoms.calc.results.items() if key == "forces"}
     keys = data.KeySpecification({"energy": "REF_energy", "stress": "REF_stress"}, {"forces": "REF_forces"})
     graphs = [data.AtomicData.from_config(data.config_from_atoms(atoms, keys), table, 5.0) for atoms in images]
     loader = tools.torch_geometric.dataloader.DataLoader(graphs, batch_size)
@@ -55,7 +59,11 @@ def mace(path, batch_size=8):
     model = modules.ScaleShiftMACE(
         **{"r_max": 5.0, "num_bessel": 8, "num_polynomial_cutoff": 5, "max_ell": 3, "correlation": 3},
         **{"interaction_cls": block, "interaction_cls_first": block, "num_interactions": 2, "num_elements": 6},
-        **{"hidden_irreps": o3.Irreps("32x0e + 32x1o"), "MLP_irreps": o3.Irreps("16x0e"), "gate": torch.nn.functional.silu},
+        **{
+            "hidden_irreps": o3.Irreps("32x0e + 32x1o"),
+            "MLP_irreps": o3.Irreps("16x0e"),
+            "gate": torch.nn.functional.silu,
+        },
         **{"atomic_energies": -np.arange(6.0), "avg_num_neighbors": 30.0, "atomic_numbers": table.zs},
         **{"atomic_inter_scale": 1.0, "atomic_inter_shift": 0.0},
     )
@@ -85,7 +93,9 @@ def nequip(path, batch_size=8):
     neighbours, graphs = transforms.NeighborListTransform(5.0), []
     for atoms in ase.io.read(path, ":"):
         absent = {"total_energy": (1, 1), "forces": (len(atoms), 3), "stress": (1, 3, 3)}
-        graphs.append({key: torch.full(shape, torch.nan) for key, shape in absent.items()} | neighbours(types(from_ase(atoms))))
+        graphs.append(
+            {key: torch.full(shape, torch.nan) for key, shape in absent.items()} | neighbours(types(from_ase(atoms)))
+        )
     loader = torch.utils.data.DataLoader(graphs, batch_size, collate_fn=AtomicDataDict.batched_from_list)
     model = NequIPGNNModel(
         seed=0, model_dtype="float32", type_names=list(SPECIES), r_max=5.0, num_layers=3, avg_num_neighbors=30.0,
@@ -113,5 +123,5 @@ if __name__ == "__main__":
             call()
             seconds.append(time.perf_counter() - begin)
         theirs, ours = statistics.median(seconds[::2]), statistics.median(seconds[3::2])
-        print(f"{name}: own loop {theirs:.2f} s; fuseval {ours:.2f} s ({theirs / ours:.1f}x), first call {seconds[1]:.2f} s")
+        print(f"{name}: own loop {theirs:.2f} s; ours {ours:.2f} s, {theirs / ours:.1f}x; first {seconds[1]:.2f} s")
         print(evaluator.explain())

@@ -35,7 +35,7 @@ class Net(nn.Module):
     def __init__(self, size=8, width=32):
         super().__init__()
         self.time = nn.Sequential(nn.Linear(1, width), nn.SiLU())
-        self.encode, self.lift, self.out = nn.Linear(size, width), nn.Linear(size, width), nn.Linear(width, size)
+        self.encode, self.lift, self.out = (nn.Linear(size, width), nn.Linear(size, width), nn.Linear(width, size))
 
     def forward(self, x, condition, t):
         return self.out(torch.tanh(self.lift(x) + self.encode(condition) + self.time(t.view(-1, 1, 1))))

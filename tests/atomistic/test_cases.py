@@ -28,7 +28,9 @@ def test_a_float64_label_keeps_its_digits(device):
     assert mae(device, batch) == pytest.approx(0.003, rel=1e-6)
 
 
-@pytest.mark.parametrize(("number", "name"), [(8, r"O \(Z = 8\)"), (200, "atomic number 200"), (-1, "atomic number -1")])
+@pytest.mark.parametrize(
+    ("number", "name"), [(8, r"O \(Z = 8\)"), (200, "atomic number 200"), (-1, "atomic number -1")]
+)
 def test_an_element_without_e0(device, number, name):
     batch = molecules([3], atomic_numbers=tensor([1, 1, number]), predicted_energy=torch.zeros(1))
     with pytest.raises(ValueError, match=name):
@@ -38,7 +40,9 @@ def test_an_element_without_e0(device, number, name):
 
 
 def test_an_unlabelled_structure_needs_no_e0(device):
-    batch = molecules([1, 1], atomic_numbers=tensor([1, 8]), energy=tensor([1, math.nan]), predicted_energy=torch.zeros(2))
+    batch = molecules(
+        [1, 1], atomic_numbers=tensor([1, 8]), energy=tensor([1, math.nan]), predicted_energy=torch.zeros(2)
+    )
     assert mae(device, batch, atomic_energies={"H": -1}) == 1
 
 
@@ -115,12 +119,16 @@ def test_plans_do_not_keep_a_model_alive(every_lever):
 
 def test_labels_that_pass_through_the_model_are_not_predictions():
     batch = molecules([2])
-    assert list(collect_predictions(lambda b: b | {"energy": torch.zeros(1)}, [batch], "cpu", ["energy", "forces"])) == ["energy"]
+    assert list(
+        collect_predictions(lambda b: b | {"energy": torch.zeros(1)}, [batch], "cpu", ["energy", "forces"])
+    ) == ["energy"]
 
 
 def test_atoms_in_any_order(device):
     batch = molecules([2, 1], batch=tensor([0, 1, 0]), atomic_numbers=tensor([1, 8, 1]), energy=torch.zeros(2))
-    pairs = collect_predictions(Replay(), [batch | {"predicted_energy": torch.ones(2)}], device, ["energy"], {1: -1, 8: -5})
+    pairs = collect_predictions(
+        Replay(), [batch | {"predicted_energy": torch.ones(2)}], device, ["energy"], {1: -1, 8: -5}
+    )
     assert pairs["energy"][1].tolist() == [1, 5]
 
 

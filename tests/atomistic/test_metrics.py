@@ -49,16 +49,19 @@ def expected(items, names=tuple(ORACLES)):
 
 
 def test_every_metric(device):
-    loader, values = DataLoader(dataset(), 5, collate_fn=collate), pytest.approx(expected(dataset()), rel=1e-6)
+    loader, values = (DataLoader(dataset(), 5, collate_fn=collate), pytest.approx(expected(dataset()), rel=1e-6))
     assert AtomisticEvaluator(Replay(), loader, metrics=list(ORACLES), device=device)() == values
-    assert fuseval.score(fuseval.collect_predictions(Replay(), loader, device, ["energy", "forces"]), list(ORACLES)) == values
+    assert (
+        fuseval.score(fuseval.collect_predictions(Replay(), loader, device, ["energy", "forces"]), list(ORACLES))
+        == values
+    )
 
 
 @given(st.integers(1, 13), st.booleans())
 def test_groups_whatever_the_batches(batch_size, shuffle):
     items, labels = dataset(), ["bulk", "surface", None] * 4
     loader = DataLoader(items, batch_size, shuffle, collate_fn=collate)
-    evaluator, values = AtomisticEvaluator(Replay(), loader, metrics=list(ORACLES), groups=labels), expected(items)
+    evaluator, values = (AtomisticEvaluator(Replay(), loader, metrics=list(ORACLES), groups=labels), expected(items))
     for start, name in enumerate(labels[:2]):
         values |= {f"{name}/{key}": value for key, value in expected(items[start::3]).items()}
     assert evaluator() == pytest.approx(values, rel=1e-6)
@@ -68,7 +71,9 @@ def test_groups_whatever_the_batches(batch_size, shuffle):
 
 def test_groups_from_a_batch_key_and_elements(device):
     items = [item | {"head": torch.tensor([number % 2])} for number, item in enumerate(dataset())]
-    evaluator = AtomisticEvaluator(Replay(), DataLoader(items, 5, collate_fn=collate), metrics=["max"], groups="head", device=device)
+    evaluator = AtomisticEvaluator(
+        Replay(), DataLoader(items, 5, collate_fn=collate), metrics=["max"], groups="head", device=device
+    )
     assert evaluator()["1/forces_max"] == pytest.approx(expected(items[1::2], ["max"])["forces_max"])
     whole = collate(items)
     errors = (whole["predicted_forces"] - whole["forces"]).abs()
@@ -82,7 +87,9 @@ def test_the_residual_of_another_level_of_theory(device):
     items, shift = dataset(), torch.tensor([0, 0.5, 0, 0, 0, 0, -2, 0, 3], dtype=torch.float64)
     for item in items:
         item["predicted_energy"] = item["energy"] + shift[item["atomic_numbers"]].sum()
-    evaluator = AtomisticEvaluator(Replay(), DataLoader(items, 5, collate_fn=collate), ["energy"], ["max", "p95"], fit_residual=True, device=device)
+    evaluator = AtomisticEvaluator(
+        Replay(), DataLoader(items, 5, collate_fn=collate), ["energy"], ["max", "p95"], fit_residual=True, device=device
+    )
     assert evaluator() == pytest.approx({"energy_max": 0, "energy_p95": 0}, abs=1e-9)
     assert evaluator.report().residual_energies == pytest.approx({"H": 0.5, "C": -2, "O": 3})
 
@@ -115,7 +122,9 @@ def test_a_convention_of_ones_own():
         call=lambda model, batch, targets: {"s": model(batch["sigma"])},
     )
     batch = {"sizes": torch.tensor([2, 2]), "sigma": torch.arange(12.0).view(2, 6), "has_sigma": torch.tensor([1, 0])}
-    prediction, label = fuseval.collect_predictions(torch.neg, [batch], "cpu", ["stress"], convention=convention)["stress"]
+    prediction, label = fuseval.collect_predictions(torch.neg, [batch], "cpu", ["stress"], convention=convention)[
+        "stress"
+    ]
     assert prediction.tolist() == (-label).tolist() == [0, 1, 2, 1, 3, 4, 2, 4, 5]
 
 

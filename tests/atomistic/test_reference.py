@@ -22,7 +22,10 @@ def agree(model, loader, targets, *options):
     for target, (prediction, label) in expected.items():
         torch.testing.assert_close(got[target][1], label, rtol=1e-12, atol=1e-9)
         torch.testing.assert_close(got[target][0], prediction, rtol=0, atol=1e-5 * float(prediction.abs().max()))
-    scores, evaluator = reference.score(expected, THREE), fuseval.AtomisticEvaluator(model, loader, list(got), THREE, *options)
+    scores, evaluator = (
+        reference.score(expected, THREE),
+        fuseval.AtomisticEvaluator(model, loader, list(got), THREE, *options),
+    )
     for ours in (fuseval.score(got, THREE), evaluator()):
         assert list(ours) == list(scores) and ours == pytest.approx(scores, rel=1e-5)
     return evaluator
@@ -39,7 +42,13 @@ def test_real_structures(cpu_backend, data, name, file, frames):
 
 @pytest.mark.parametrize(
     ("name", "periodic", "lever"),
-    [("schnet", False, "fusion"), ("painn", True, "fusion"), ("mace", True, "fusion"), ("nequip", False, "fusion"), ("ani", False, "autograd")],
+    [
+        ("schnet", False, "fusion"),
+        ("painn", True, "fusion"),
+        ("mace", True, "fusion"),
+        ("nequip", False, "fusion"),
+        ("ani", False, "autograd"),
+    ],
 )
 def test_models_under_every_lever(every_lever, name, periodic, lever):
     loader = DataLoader(AtomicDataset(list(structures(14, periodic, (1, 9))), 3.0), 3, collate_fn=collate)
@@ -53,15 +62,21 @@ def test_masks_weights_and_further_targets(every_lever, per_atom):
     rng, data = np.random.default_rng(0), list(structures(24, True, (2, 6)))
     for number, structure in enumerate(data):
         atoms = len(structure["pos"])
-        structure |= {"dipole": rng.normal(size=3), "polarizability": rng.normal(size=(3, 3)), "charges": rng.normal(size=atoms)}
-        structure |= {key: rng.choice([0, 2, 2, 2]) for key in ("weight", "energy_weight", "force_weight", "stress_weight")}
+        structure |= {
+            "dipole": rng.normal(size=3),
+            "polarizability": rng.normal(size=(3, 3)),
+            "charges": rng.normal(size=atoms),
+        }
+        structure |= {
+            key: rng.choice([0, 2, 2, 2]) for key in ("weight", "energy_weight", "force_weight", "stress_weight")
+        }
         structure["atom_force_weight"] = rng.choice([0, 1], atoms)
         for key in ("energy", "forces", "stress", "dipole", "polarizability", "charges"):
             if rng.random() < 0.3 or (key == "stress" and number < 8):
                 del structure[key]
     model = xnn_model("painn", stress=True, dipole=True, polarizability=True)
     targets = ["charges", "dipole", *TARGETS, "polarizability", "les_dipole"]
-    loader, table = DataLoader(AtomicDataset(data, 3.0), 4, collate_fn=collate), torch.randn(119, dtype=torch.float64)
+    loader, table = (DataLoader(AtomicDataset(data, 3.0), 4, collate_fn=collate), torch.randn(119, dtype=torch.float64))
     agree(model, loader, targets, table, per_atom)
 
     batch = list(loader)[3]
@@ -92,7 +107,9 @@ def test_spellings_of_e0(arguments):
     torch.testing.assert_close(ours, theirs.where(theirs != 0, torch.nan), equal_nan=True)
 
 
-@pytest.mark.parametrize("arguments", [("average",), ([1, 2],), ([1, 2], [1]), ({"Xx": 1},), ("average", None, AtomicDataset([], 1))])
+@pytest.mark.parametrize(
+    "arguments", [("average",), ([1, 2],), ([1, 2], [1]), ({"Xx": 1},), ("average", None, AtomicDataset([], 1))]
+)
 def test_bad_spellings_of_e0(arguments):
     for module in (fuseval, reference):
         with pytest.raises(ValueError):

@@ -40,7 +40,9 @@ def score(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("names", [PLAIN, REF, ("dft_energy", "dft_forces", "dft_virial", 0), ("energy", "force", "virial", 0)])
+@pytest.mark.parametrize(
+    "names", [PLAIN, REF, ("dft_energy", "dft_forces", "dft_virial", 0), ("energy", "force", "virial", 0)]
+)
 def test_label_names_and_fixed_atoms(score, names):
     reference = frame(names, info='free_energy=7 cut_off_energy="650 eV" calculate_stress=T config_energy_weight=2')
     for files in [(reference, frame(WRONG)), (frame(names, MACE),), (reference, frame(REF, MACE))]:

@@ -170,7 +170,9 @@ CHANGES = {
     "hook": lambda m: m.lift.register_forward_hook(lambda module, inputs, out: out.clamp(max=1.5)),
     "submodule": lambda m: m.time.__setitem__(1, nn.Tanh()),
     "attribute": lambda m: setattr(m, "quirk", rescaling_above(2.0)),
-    "parametrization": lambda m: nn.utils.parametrizations.weight_norm(m.out).parametrizations.weight.original0.data.mul_(2),
+    "parametrization": lambda m: nn.utils.parametrizations.weight_norm(
+        m.out
+    ).parametrizations.weight.original0.data.mul_(2),
     "dtype": lambda m: m.double(),
 }
 

@@ -35,8 +35,14 @@ ZOO = {
     "checks its input": (lambda m, e, b: e if (b["atomic_numbers"] > 0).all() else -e, FUSED),
     "counts structures on the host": (lambda m, e, b: e + e.new_zeros(int(b["batch"].max()) + 1)[b["batch"]], FUSED),
     "negative index": (lambda m, e, b: e * m.embed.weight[b["atomic_numbers"] - 9, 0], FUSED - {"fusion"}),
-    "selects by element": (lambda m, e, b: e.index_put((b["atomic_numbers"] == 1,), 2 * e[b["atomic_numbers"] == 1]), EAGER),
-    "loops over structures": (lambda m, e, b: torch.cat([part.cumsum(0) for part in e.split(b["n_atoms"].tolist())]), EAGER),
+    "selects by element": (
+        lambda m, e, b: e.index_put((b["atomic_numbers"] == 1,), 2 * e[b["atomic_numbers"] == 1]),
+        EAGER,
+    ),
+    "loops over structures": (
+        lambda m, e, b: torch.cat([part.cumsum(0) for part in e.split(b["n_atoms"].tolist())]),
+        EAGER,
+    ),
     "batch mean": (lambda m, e, b: e - e.mean(), WHOLE),
     "rescale above a threshold": (lambda m, e, b: e / (e.abs().max() / 3).clamp(min=1), WHOLE),
     "branch on the batch": (lambda m, e, b: e if e.abs().max() < 3 else e / 2, WHOLE),
@@ -71,7 +77,9 @@ def test_the_zoo(every_lever, name, from_the_start):
             evaluator.model.quirk = quirk
             evaluator.model.out.weight.data *= 1.1
     if from_the_start:
-        assert kept(evaluators[0]) >= levers and ("rows per call" in levers) == ("rows per call" in kept(evaluators[0])), evaluators[0].explain()
+        assert kept(evaluators[0]) >= levers and ("rows per call" in levers) == (
+            "rows per call" in kept(evaluators[0])
+        ), evaluators[0].explain()
 
 
 def test_isolated_atoms_at_the_start_hide_nothing(every_lever):

@@ -31,11 +31,15 @@ def errors(values):
 
 def padded_sampler(group):
     data = [{"input": torch.full((1, 1), value), "target": torch.ones(1, 1)} for value in (1.0, 1.0, 4.0)]
-    return FlowEvaluator(VelocityField(Formula(towards_condition)), loader(data, 2, group), n_steps=1, process_group=group)()
+    return FlowEvaluator(
+        VelocityField(Formula(towards_condition)), loader(data, 2, group), n_steps=1, process_group=group
+    )()
 
 
 def energy_errors(group):
-    return AtomisticEvaluator(Replay(), loader(errors([6, 3, 0]), 1, group, concatenate), ["energy"], process_group=group)()
+    return AtomisticEvaluator(
+        Replay(), loader(errors([6, 3, 0]), 1, group, concatenate), ["energy"], process_group=group
+    )()
 
 
 def one_sample_under_ddp(group):
@@ -98,7 +102,10 @@ def run_all(group):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), str(folder)], env=environment) for rank in range(2)]
     assert [rank.wait(120) for rank in ranks] == [0, 0]
     return run_all(None), *(torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(2))

@@ -80,7 +80,9 @@ def test_out_of_memory_means_fewer_rows(every_lever):
 def test_training_ends_with_the_same_bits(every_lever, options):
     def train(validate):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Conv1d(1, 16, 3, padding=1), nn.BatchNorm1d(16), nn.Dropout(), nn.Conv1d(16, 1, 3, padding=1))
+        model = nn.Sequential(
+            nn.Conv1d(1, 16, 3, padding=1), nn.BatchNorm1d(16), nn.Dropout(), nn.Conv1d(16, 1, 3, padding=1)
+        )
         loader, optimizer = DataLoader(fields(), 4, shuffle=True), torch.optim.Adam(model.parameters())
         evaluator = FlowEvaluator(VelocityField(model, lambda m, x, c, t: m(x + c)), loader, n_steps=2, **options)
         for _ in range(3):

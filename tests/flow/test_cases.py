@@ -111,7 +111,12 @@ def test_a_shuffled_loader_leaves_the_generators_alone(kind):
     evaluator = FlowEvaluator(VelocityField(noisy), DataLoader(data, **{"batch_size": 4} | options), n_steps=2)
 
     def states():
-        return torch.get_rng_state().tolist(), own.get_state().tolist(), random.getstate(), repr(np.random.get_state())
+        return (
+            torch.get_rng_state().tolist(),
+            own.get_state().tolist(),
+            random.getstate(),
+            repr(np.random.get_state()),
+        )
 
     before, first = states(), evaluator()
     assert states() == before
@@ -186,7 +191,9 @@ def test_attributes_are_read_on_each_call(every_lever, change):
 
 
 def test_fair_crps_of_two_members(device):
-    got = score_ensemble(torch.tensor([0.0, 2], device=device).view(2, 1, 1, 1), torch.full((1, 1, 1), 3.0, device=device))
+    got = score_ensemble(
+        torch.tensor([0.0, 2], device=device).view(2, 1, 1, 1), torch.full((1, 1, 1), 3.0, device=device)
+    )
     assert (got["crps"], got["adjusted_ratio"]) == pytest.approx((1, 0.866025), rel=1e-6)
 
 

@@ -108,7 +108,7 @@ def test_sweep():
 
 def test_predictions_leave_the_model_alone_between_batches():
     field = VelocityField(Formula(lambda x, c, t: torch.randn_like(x)))
-    evaluator, errors = FlowEvaluator(field, DataLoader(fields(), 8, shuffle=True), n_steps=2, metrics=["mse"]), []
+    evaluator, errors = (FlowEvaluator(field, DataLoader(fields(), 8, shuffle=True), n_steps=2, metrics=["mse"]), [])
     for members, target in evaluator.predictions():
         assert field.training and torch.is_grad_enabled()
         errors.append((members[0] - target).square() + 0 * torch.rand(1))

@@ -41,7 +41,9 @@ def test_field_metrics(device, grid):
     for name, band in {"low": k < 4, "mid": (k >= 4) & (k < 12), "high": k >= 12}.items():
         filtered = np.fft.ifftn(np.fft.fftn(e, axes=space) * band, axes=space).real
         expected[f"spectral_{name}"] = np.sqrt((filtered**2).mean(sample)).mean()
-    assert score_fields(prediction, target, list(expected), normalizer=UNITS, spacing=spacing) == pytest.approx(expected, 1e-6)
+    assert score_fields(prediction, target, list(expected), normalizer=UNITS, spacing=spacing) == pytest.approx(
+        expected, 1e-6
+    )
 
 
 def test_ensemble_metrics(device):
@@ -70,7 +72,9 @@ def test_a_mask_is_like_cropping(device):
 
 
 def test_a_mask_in_the_batch():
-    evaluator = echo(torch.tensor([[[2.0, 9]], [[7, 7]]]), torch.tensor([[[1.0, torch.nan]], [[0, 0]]]), mask_key="seen")
+    evaluator = echo(
+        torch.tensor([[[2.0, 9]], [[7, 7]]]), torch.tensor([[[1.0, torch.nan]], [[0, 0]]]), mask_key="seen"
+    )
     evaluator.data_loader[0]["seen"] = torch.tensor([[True, False], [False, False]])
     assert evaluator()["rel_l2"] == pytest.approx(1) and evaluator.report().worst() == [(0, pytest.approx(1))]
 
@@ -82,7 +86,9 @@ def test_functions_as_metrics():
     (prediction, target), (p, y) = draw(2, 5, 2, 6)
     metrics = [drift, {"whole": lambda p, y: float((p - y).mean())}, "mae"]
     evaluator = echo(prediction, target, metrics=metrics, normalizer=UNITS)
-    assert evaluator() == pytest.approx({"drift": (p - y).mean(), "whole": (p - y).mean(), "mae": abs(p - y).mean()}, 1e-5)
+    assert evaluator() == pytest.approx(
+        {"drift": (p - y).mean(), "whole": (p - y).mean(), "mae": abs(p - y).mean()}, 1e-5
+    )
     errors = evaluator.report().standard_errors
     assert errors["drift"] == pytest.approx(scipy.stats.sem((p - y).mean((1, 2))), 1e-5) and np.isnan(errors["whole"])
 

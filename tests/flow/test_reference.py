@@ -109,7 +109,7 @@ def test_score_fields(device, shape):
 
 @pytest.mark.parametrize("samples", [3, 12])
 def test_score_ensemble(device, samples):
-    members, target = torch.randn(7, samples, 2, 9, 5, device=device), torch.randn(samples, 2, 9, 5, device=device)
+    members, target = (torch.randn(7, samples, 2, 9, 5, device=device), torch.randn(samples, 2, 9, 5, device=device))
     physical = (NORMALIZER.denormalize_channels(["u", "p"], values, -3) for values in (members, target))
     expected = UQMetrics()(*physical)
     got = score_ensemble(list(members), target, normalizer=NORMALIZER, target_fields=["u", "p"])

@@ -11,7 +11,9 @@ from fuseval import FlowEvaluator, VelocityField
 def plain_mse(velocity, loader, denormalize=lambda x: x, n_steps=3):
     errors = []
     for number, (condition, target) in enumerate(loader):
-        x = torch.randn(len(target), target[0].numel(), generator=torch.Generator().manual_seed(1009 * number)).view_as(target)
+        x = torch.randn(len(target), target[0].numel(), generator=torch.Generator().manual_seed(1009 * number)).view_as(
+            target
+        )
         with torch.no_grad():
             for step in range(n_steps):
                 x = x + velocity(x, condition, torch.full((len(x),), step / n_steps)) / n_steps
@@ -42,6 +44,8 @@ def test_a_neuraloperator_fno(every_lever):
     normalizer, loader = UnitGaussianNormalizer(dim=[0, 2, 3]), DataLoader(TensorDataset(inputs, targets), 4)
     normalizer.fit(targets)
     field = VelocityField(neuralop.models.FNO((8, 8), 3, 1, 16), call)
-    evaluator = FlowEvaluator(field, loader, prepare=tuple, n_steps=3, metrics=["mse"], normalizer=normalizer, target_normalized=False)
+    evaluator = FlowEvaluator(
+        field, loader, prepare=tuple, n_steps=3, metrics=["mse"], normalizer=normalizer, target_normalized=False
+    )
     assert evaluator()["mse"] == pytest.approx(plain_mse(field, loader, normalizer.inverse_transform), rel=1e-5)
     assert kept(evaluator) >= {"tracing and hoisting", "lanes", "rows per call"}, evaluator.explain()

@@ -24,7 +24,11 @@ def cells(request, tmp_path):
     for number, element in enumerate([*frameworks.SPECIES] * 3):
         atoms = bulk(element, cubic=number % 2)
         atoms.rattle(0.1, seed=number)
-        labels = {"energy": -3.0 * number, "forces": torch.randn(len(atoms), 3).numpy(), "stress": torch.randn(6).numpy() / 50}
+        labels = {
+            "energy": -3.0 * number,
+            "forces": torch.randn(len(atoms), 3).numpy(),
+            "stress": torch.randn(6).numpy() / 50,
+        }
         if request.param and number % 4 < 3:
             del labels[frameworks.TARGETS[number % 4]]
         atoms.calc = SinglePointCalculator(atoms, **labels)
@@ -61,7 +65,9 @@ def test_sevennet_0(data, through):
     if through == "batches":
         evaluator = AtomisticEvaluator(*frameworks.sevennet(data / "mlearn_test.xyz")[:2], frameworks.TARGETS)
     else:
-        evaluator = CalculatorEvaluator(calculators.SevenNetCalculator("7net-0", device="cpu"), images, frameworks.TARGETS)
+        evaluator = CalculatorEvaluator(
+            calculators.SevenNetCalculator("7net-0", device="cpu"), images, frameworks.TARGETS
+        )
     metrics = {}
     for evaluator.groups in ([atoms[0].symbol for atoms in images], [atoms.info["config_type"] for atoms in images]):
         metrics |= evaluator()

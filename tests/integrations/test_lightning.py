@@ -98,7 +98,10 @@ def test_schedules_and_precision(tmp_path, ours, saving, training, count):
 
 
 def test_an_ema_submodule_of_a_compiled_module(tmp_path):
-    module, saver = torch.compile(Module(), backend="eager"), ModelCheckpoint(tmp_path, monitor="val/rel_l2", save_top_k=-1)
+    module, saver = (
+        torch.compile(Module(), backend="eager"),
+        ModelCheckpoint(tmp_path, monitor="val/rel_l2", save_top_k=-1),
+    )
 
     class Late(pl.Callback):
         def on_train_epoch_end(self, trainer, module):

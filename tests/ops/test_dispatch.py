@@ -50,7 +50,9 @@ def test_the_builds_for_older_processors(capability):
     if capability == "avx2" and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("this processor has no AVX2")
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("fields", "atoms", "layers")]
-    result = python("-m", "pytest", "-qx", "-k", "not (torch or triton or cuda)", *files, ATEN_CPU_CAPABILITY=capability)
+    result = python(
+        "-m", "pytest", "-qx", "-k", "not (torch or triton or cuda or billion)", *files, ATEN_CPU_CAPABILITY=capability
+    )
     assert result.returncode == 0, result.stdout
 
 

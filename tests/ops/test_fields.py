@@ -3,12 +3,13 @@
 import itertools
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuseval.ops import denormalize, ensemble_stats, field_stats, rk_stage
+from fuseval.ops import denormalize, ensemble_stats, error_stats, field_stats, rk_stage
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 # Float32 results may be a few ulps off; float64 ones nearly exact.
@@ -184,3 +185,14 @@ ONES = torch.ones(3, dtype=torch.float64)
 def test_bad_arguments_raise(call):
     with pytest.raises((ValueError, TypeError)):
         call()
+
+
+def test_more_than_two_billion_elements():
+    if psutil.virtual_memory().available < 6 << 30:
+        pytest.skip("needs 6 GB of memory")
+    values = torch.ones(2**31 + 2**20 + 1, dtype=torch.bfloat16)
+    values[-1] = 4
+    prediction, target = values[1:].view(1, 1, -1, 1024), values[:-1].view(1, 1, -1, 1024)
+    stats = field_stats(prediction[None], target, axes=2)[0, 0]
+    assert stats[[0, 1, 2, 3, 4, 9, 11]].tolist() == [2**31 + 2**20, 9, 3, 3, 1, 9, 9]
+    assert error_stats(prediction.view(-1, 1), target.view(-1, 1))[0, :5].tolist() == [2**31 + 2**20, 3, 3, 9, 3]

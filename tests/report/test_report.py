@@ -12,7 +12,7 @@ from toys import Net, Replay, echo, fields, molecules
 
 from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField
 
-HOSTILE = ["=1+1", "<b>$x_$", "a,\"b\"\n\x1b[31m"]
+HOSTILE = ["=1+1", "<b>$x_$", 'a,"b"\n\x1b[31m']
 
 
 def report_of(evaluator):
@@ -49,8 +49,13 @@ def test_the_report_is_of_the_last_pass():
 def test_a_comparison_pairs_by_sample_whatever_the_order():
     target = torch.randn(40, 1, 5)
     first = target + torch.randn(40, 1, 1)
-    second, other = first + 0.02 * (first - target).sign() + 0.01 * torch.randn(40, 1, 5), echo(first, target, metrics=["mae"])
-    other.data_loader = DataLoader([{"input": p, "target": y} for p, y in zip(second, target, strict=True)], 7, shuffle=True)
+    second, other = (
+        first + 0.02 * (first - target).sign() + 0.01 * torch.randn(40, 1, 5),
+        echo(first, target, metrics=["mae"]),
+    )
+    other.data_loader = DataLoader(
+        [{"input": p, "target": y} for p, y in zip(second, target, strict=True)], 7, shuffle=True
+    )
     comparison = report_of(echo(first, target, metrics=["mae"])).compare(report_of(other), 0.9)
     gaps = ((first - target).abs() - (second - target).abs()).mean((1, 2)).double().numpy()
     interval = scipy.stats.norm.interval(0.9, gaps.mean(), scipy.stats.sem(gaps))
@@ -85,8 +90,14 @@ def test_flow_plots(tmp_path, grid):
 
 
 def test_parity_plots_turn_to_densities():
-    batch = molecules([1], n_atoms=torch.tensor([5000]), batch=torch.zeros(5000, dtype=torch.int64), atomic_numbers=None)
-    batch |= {"forces": torch.randn(5000, 3), "predicted_forces": torch.randn(5000, 3), "predicted_energy": torch.ones(1)}
+    batch = molecules(
+        [1], n_atoms=torch.tensor([5000]), batch=torch.zeros(5000, dtype=torch.int64), atomic_numbers=None
+    )
+    batch |= {
+        "forces": torch.randn(5000, 3),
+        "predicted_forces": torch.randn(5000, 3),
+        "predicted_energy": torch.ones(1),
+    }
     axes = report_of(AtomisticEvaluator(Replay(), [batch], keep_pairs=True)).plot(kind="parity").axes
     assert [type(axis.collections[0]).__name__ for axis in axes[:2]] == ["PathCollection", "QuadMesh"]
 

@@ -27,7 +27,9 @@ def fields_of(batch: Any) -> dict[str, Any]:
     elif dataclasses.is_dataclass(batch):
         entries = {entry.name: getattr(batch, entry.name) for entry in dataclasses.fields(batch)}
     else:
-        raise TypeError(f"a batch is a {type(batch).__name__}; expected a dict of tensors, or a framework's batch object.")
+        raise TypeError(
+            f"a batch is a {type(batch).__name__}; expected a dict of tensors, or a framework's batch object."
+        )
     return {name: value for name, value in entries.items() if value is not None}
 
 
@@ -63,7 +65,9 @@ def complete(fields: dict[str, Any], convention: Convention, model: Any = None) 
         elif owner is not None:
             structures = energy.numel() if isinstance(energy, Tensor) else int(owner.max()) + 1
             counts = owner.new_zeros(structures).index_add_(0, owner, torch.ones_like(owner))
-        elif (key := find(fields, tuple(convention.per_atom))) and (energy is None or torch.as_tensor(energy).numel() == 1):
+        elif (key := find(fields, tuple(convention.per_atom))) and (
+            energy is None or torch.as_tensor(energy).numel() == 1
+        ):
             counts = torch.tensor([len(fields[key])], device=fields[key].device)
         else:
             raise KeyError(
@@ -80,7 +84,11 @@ def _indices(fields: Mapping[str, Any], keys: Any, ours: str) -> Any:
     if key is None:
         return None
     value = fields[key]
-    return value if isinstance(value, Tensor) and value.dim() == 1 and value.dtype == torch.int64 else torch.as_tensor(value).reshape(-1).long()
+    return (
+        value
+        if isinstance(value, Tensor) and value.dim() == 1 and value.dtype == torch.int64
+        else torch.as_tensor(value).reshape(-1).long()
+    )
 
 
 def owner_of(fields: Mapping[str, Any], convention: Convention) -> Tensor:

@@ -51,5 +51,7 @@ def collect_predictions(
         engine.share(_ENGINES[id(model)])
     table = e0_table(atomic_energies, loader)
     tally = Tally(targets, table, energy_per_atom, sums=False, pairs=targets)
-    totals = traverse(engine, Prediction(model, device, targets, recurring=False), loader, convention, tally, patience=_PATIENCE)
+    totals = traverse(
+        engine, Prediction(model, device, targets, recurring=False), loader, convention, tally, patience=_PATIENCE
+    )
     return {target: scored(*pairs) for target in targets if (pairs := totals.pairs(target))}

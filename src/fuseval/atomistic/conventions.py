@@ -108,7 +108,9 @@ def find(fields: Mapping[str, Any], keys: Keys) -> str | None:
 def _call_mace(model: Any, batch: Any, targets: Sequence[str]) -> Any:
     strained = "stress" in targets or "virials" in targets
     batch = batch if isinstance(batch, Mapping) else batch.to_dict()
-    return model(batch, training=False, compute_force="forces" in targets, compute_stress=strained, compute_virials=strained)
+    return model(
+        batch, training=False, compute_force="forces" in targets, compute_stress=strained, compute_virials=strained
+    )
 
 
 def _mace_numbers(fields: Mapping[str, Any], model: Any) -> Tensor:
@@ -129,7 +131,11 @@ CONVENTIONS = {
     "sevennet": Convention(
         labels={"energy": "total_energy", "forces": "force_of_atoms"},
         outputs={"energy": "inferred_total_energy", "forces": "inferred_force", "stress": "inferred_stress"},
-        weights={"energy": ("data_weight.energy",), "forces": ("data_weight.force",), "stress": ("data_weight.stress",)},
+        weights={
+            "energy": ("data_weight.energy",),
+            "forces": ("data_weight.force",),
+            "stress": ("data_weight.stress",),
+        },
         voigt=("xx", "yy", "zz", "xy", "yz", "zx"),
         stress_sign=-1,
         cell=("cell_volume", "cell_lattice_vectors"),

@@ -64,7 +64,9 @@ def fit_atomic_energies(structures: Iterable[Mapping[str, Any]]) -> tuple[list[i
     numbers, energies = [], []
     for structure in structures:
         if not isinstance(structure, Mapping):
-            raise TypeError(f"expected dicts with 'atomic_numbers' and 'energy' to fit; got a {type(structure).__name__}.")
+            raise TypeError(
+                f"expected dicts with 'atomic_numbers' and 'energy' to fit; got a {type(structure).__name__}."
+            )
         energy = math.nan if structure.get("energy") is None else float(structure["energy"])
         weights = (structure.get(key) for key in ("weight", "energy_weight"))
         if not math.isnan(energy) and all(weight is None or float(weight) != 0 for weight in weights):
@@ -94,7 +96,9 @@ def e0_table(atomic_energies: Any, loader: Any = None) -> Tensor | None:
         dataset = getattr(loader, "dataset", None) if isinstance(atomic_energies, str) else None
         return build_e0_lookup(atomic_energies, dataset=dataset)
     if atomic_energies.dim() != 1:
-        raise ValueError(f"atomic_energies has shape {tuple(atomic_energies.shape)}; expected a table by atomic number.")
+        raise ValueError(
+            f"atomic_energies has shape {tuple(atomic_energies.shape)}; expected a table by atomic number."
+        )
     return atomic_energies.detach().double()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from ..engine.engine import Engine
 from ..engine.evaluator import Evaluator
@@ -60,7 +61,7 @@ class AtomisticEvaluator(Evaluator):
     ) -> None:
         self.model, self.loader, self.device, self.convention = model, loader, device, convention
         self.targets, self.metrics, self.groups = targets, metrics, groups
-        self.atomic_energies, self.energy_per_atom, self.fit_residual = atomic_energies, energy_per_atom, fit_residual
+        self.atomic_energies, self.energy_per_atom, self.fit_residual = (atomic_energies, energy_per_atom, fit_residual)
         self.cache, self.keep_pairs = cache, keep_pairs
         self.engine = Engine(tune, compile, precision, graphs, process_group, progress)
         self._cached: tuple[Any, Any, list[Loaded]] | None = None
@@ -96,9 +97,14 @@ class AtomisticEvaluator(Evaluator):
         metrics = {t: names for t, names in metrics_by_target(self.metrics, target_list(self.targets)).items() if names}
         if not metrics:
             raise ValueError(f"none of the metrics {self.metrics} applies to the targets {self.targets}.")
-        by_index = getattr(self.loader, "batch_sampler", None) is not None and isinstance(self.loader.dataset, Sized)  # type: ignore[attr-defined]
-        if by_index and not (self.groups is None or isinstance(self.groups, str)):
-            labels, structures = len(self.groups), len(self.loader.dataset)  # type: ignore[attr-defined]
+        loader, groups = self.loader, self.groups
+        by_index = isinstance(loader, DataLoader) and loader.batch_sampler is not None
+        if (
+            by_index
+            and not (groups is None or isinstance(groups, str))
+            and isinstance(dataset := getattr(loader, "dataset", None), Sized)
+        ):
+            labels, structures = len(groups), len(dataset)
             if labels != structures:
                 raise ValueError(f"groups has {labels} labels for a data set of {structures} structures.")
         return metrics

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..engine.evaluator import placement
-from ..engine.job import Blocked, Outputs, Runner, Unfit
+from ..engine.job import Blocked, Job, Outputs, Runner, Unfit
 from ..engine.windows import concatenated
 from .batches import OURS, fields_of, rebuilt
 from .conventions import TARGETS
@@ -26,7 +26,7 @@ def _prime_from(least: int) -> int:
     return next(n for n in itertools.count(max(least, 131)) if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 
-class Prediction:
+class Prediction(Job[Structures]):
     unit, grad, repeats, regroups_branching, fuses = "atoms and edges", True, 1.0, True, True
     obstacle, most_batches, variant = None, None, None
     poisons = 30.0, 0.1  # atoms far apart, and atoms nearly on top of each other
@@ -51,7 +51,9 @@ class Prediction:
             entries = fields_of(out)
             echoes = sum(value is own.get(name) for name, value in entries.items() if id(value) not in given)
             out = {name: value for name, value in entries.items() if not (echoes and id(value) in given)}
-        return {name: value.clone() for name, value in predictions(out, fields, structures.convention, self.targets).items()}
+        return {
+            name: value.clone() for name, value in predictions(out, fields, structures.convention, self.targets).items()
+        }
 
     def runner(self, model: Any) -> Runner[Structures]:
         return lambda structures, brief: self._call(model, structures)
@@ -76,7 +78,12 @@ class Prediction:
         # A recording would freeze what it read from a list or a dict, so the model must do without them.
         example.fields.update({name: None for name, value in example.fields.items() if isinstance(value, list | dict)})
         names = [name for name, value in example.fields.items() if isinstance(value, Tensor)]
-        program = tracer(lambda: self._call(self.model, example), example.tensors(), row_counts=[n for n in (edges, atoms) if n], compare=lambda o: trimmed(o, chunks[0]))
+        program = tracer(
+            lambda: self._call(self.model, example),
+            example.tensors(),
+            row_counts=[n for n in (edges, atoms) if n],
+            compare=lambda o: trimmed(o, chunks[0]),
+        )
         call, needed = program.given(()), {names[position] for position in program.used}
 
         def run(chunk: Structures, brief: bool) -> Outputs:

@@ -60,11 +60,13 @@ def _by_formulas(names: Sequence[str], prediction: Tensor, label: Tensor) -> dic
     if prediction.shape != label.shape or (vectors and label.numel() % 3):
         raise ValueError(f"the predictions have shape {tuple(prediction.shape)} and the labels {tuple(label.shape)}.")
     rows = [values.reshape(-1, 3 if vectors else 1) for values in (prediction, label)]
-    stats = ErrorStats(*error_stats(*rows, vectors=vectors).cpu().numpy().T)
+    stats = ErrorStats(*error_stats(rows[0], rows[1], vectors=vectors).cpu().numpy().T)
     with np.errstate(all="ignore"):
         if "r2" in names:  # one running sum of squares loses an offset label's variance
             mean = float(stats.label[0] / stats.components[0])
-            centred = ErrorStats(*error_stats(rows[0], rows[1].cpu().double().sub(mean).to(rows[1].device)).cpu().numpy().T)
+            centred = ErrorStats(
+                *error_stats(rows[0], rows[1].cpu().double().sub(mean).to(rows[1].device)).cpu().numpy().T
+            )
             shifted = stats._replace(label=centred.label, label_squared=centred.label_squared)
         return {name: FORMULAS[name](shifted if name == "r2" else stats).value() for name in names}
 
@@ -109,7 +111,9 @@ def formula_name(name: str) -> str | None:
     return key if key in FORMULAS and get_metric(name) is _BUILT_IN[key] else None
 
 
-def metrics_by_target(metrics: Mapping[str, Sequence[str]] | Sequence[str], targets: Iterable[str]) -> dict[str, list[str]]:
+def metrics_by_target(
+    metrics: Mapping[str, Sequence[str]] | Sequence[str], targets: Iterable[str]
+) -> dict[str, list[str]]:
     """A list applies to every target, but its vector metrics only to forces and dipoles."""
     out = {}
     for target in targets:
@@ -126,7 +130,9 @@ def metrics_by_target(metrics: Mapping[str, Sequence[str]] | Sequence[str], targ
     return out
 
 
-def score(pairs: Mapping[str, tuple[Tensor, Tensor]], metrics: Mapping[str, Sequence[str]] | Sequence[str]) -> dict[str, float]:
+def score(
+    pairs: Mapping[str, tuple[Tensor, Tensor]], metrics: Mapping[str, Sequence[str]] | Sequence[str]
+) -> dict[str, float]:
     """Reduce pairs to `{"<target>_<metric>": value}`. `metrics` is a list for all targets, or a dict by target."""
     out = {}
     for target, names in metrics_by_target(metrics, pairs).items():

@@ -42,7 +42,9 @@ def _rows(what: str, value: Any, target: str, rows: int, convention: Convention)
     stacked = len(shape) < 2 or shape[0] == rows or (width == 9 and shape == (3 * rows, 3))
     if not (stacked and (voigt or value.numel() == rows * width)):
         unit = "atoms" if TARGETS[target].per_atom else "structures"
-        raise ValueError(f"the {what} {target} has shape {tuple(shape)}; expected {width} value(s) for each of {rows} {unit}.")
+        raise ValueError(
+            f"the {what} {target} has shape {tuple(shape)}; expected {width} value(s) for each of {rows} {unit}."
+        )
     if voigt:
         components = dict(zip(map(frozenset, convention.voigt), value.reshape(rows, 6).unbind(1), strict=True))
         value = torch.stack([components[frozenset(a + b)] for a in "xyz" for b in "xyz"], 1)
@@ -50,14 +52,24 @@ def _rows(what: str, value: Any, target: str, rows: int, convention: Convention)
     return -value if target == "stress" and convention.stress_sign < 0 else value
 
 
-def _read(what: str, source: Mapping[str, Any], keys: Mapping[str, str], target: str, fields: Mapping[str, Any], convention: Convention) -> Tensor | None:
+def _read(
+    what: str,
+    source: Mapping[str, Any],
+    keys: Mapping[str, str],
+    target: str,
+    fields: Mapping[str, Any],
+    convention: Convention,
+) -> Tensor | None:
     """A target's values from the labels or the outputs; virials from the stress if there are none."""
     rows = (owner_of if TARGETS[target].per_atom else counts_of)(fields, convention).shape[0]
     value = source.get(keys.get(target, target))
     if value is not None and (rows == 0 or not isinstance(value, Tensor) or value.numel()):
         return _rows(what, value, target, rows, convention)
     if target == "virials" and (cell := find(fields, convention.cell)):
-        stress, cells = _read(what, source, keys, "stress", fields, convention), fields[cell].detach().reshape(rows, -1)
+        stress, cells = (
+            _read(what, source, keys, "stress", fields, convention),
+            fields[cell].detach().reshape(rows, -1),
+        )
         if cells.shape[1] == 9:
             a, b, c = cells.split(3, 1)
             cells = (a * torch.linalg.cross(b, c)).sum(1, keepdim=True)
@@ -65,10 +77,14 @@ def _read(what: str, source: Mapping[str, Any], keys: Mapping[str, str], target:
     return None
 
 
-def predictions(out: Any, fields: Mapping[str, Any], convention: Convention, targets: Sequence[str]) -> dict[str, Tensor]:
+def predictions(
+    out: Any, fields: Mapping[str, Any], convention: Convention, targets: Sequence[str]
+) -> dict[str, Tensor]:
     """The targets that the model's output holds."""
     if not hasattr(out, "keys"):
-        raise TypeError(f"the model returned a {type(out).__name__}; expected a dict such as {{'energy': ..., 'forces': ...}}.")
+        raise TypeError(
+            f"the model returned a {type(out).__name__}; expected a dict such as {{'energy': ..., 'forces': ...}}."
+        )
     source = out if isinstance(out, Mapping) else fields_of(out)
     found = {target: _read("predicted", source, convention.outputs, target, fields, convention) for target in targets}
     return {target: value for target, value in found.items() if value is not None}
@@ -97,7 +113,11 @@ def _keep(fields: Mapping[str, Any], convention: Convention, label: str) -> Tens
 
 
 def paired(
-    predicted: Mapping[str, Tensor], fields: Mapping[str, Any], convention: Convention, table: Tensor | None, per_atom: bool
+    predicted: Mapping[str, Tensor],
+    fields: Mapping[str, Any],
+    convention: Convention,
+    table: Tensor | None,
+    per_atom: bool,
 ) -> Iterator[Pair]:
     """The predictions that have labels. Energies come in float64, less `table`, and `per_atom` if so asked."""
     for target, prediction in predicted.items():
@@ -115,7 +135,9 @@ def paired(
         prediction, label, missing = atomization(prediction.view(-1), label.view(-1), *atoms, table, per_atom).unbind()
         keep = keep if keep is None else keep.to(label.device)
         if table is not None:
-            missing = (missing if keep is None else missing.where(keep, torch.nan)).add(label, alpha=0)  # NaN: not scored
+            missing = (missing if keep is None else missing.where(keep, torch.nan)).add(
+                label, alpha=0
+            )  # NaN: not scored
         yield Pair(target, prediction[:, None], label[:, None], keep, None if table is None else missing)
 
 

@@ -84,12 +84,14 @@ class Structures:
             if kind in _FROM_ATOMS:
                 like = self.fields[name]
                 fields[name] = _like(_FROM_ATOMS[kind](atoms), like).view(-1, *like.shape[1:])
-        return Structures(self.template, self.fields | fields, self.convention, shape=Shape(atoms, edges, self.shape.kinds))
+        return Structures(
+            self.template, self.fields | fields, self.convention, shape=Shape(atoms, edges, self.shape.kinds)
+        )
 
     def take(self, start: int, stop: int) -> "Structures":
         assert self.shape is not None
         atoms, edges, kinds = self.shape
-        first, last = (int(atoms[:start].sum()), int(edges[:start].sum())), (atoms[start:stop], edges[start:stop])
+        first, last = ((int(atoms[:start].sum()), int(edges[:start].sum())), (atoms[start:stop], edges[start:stop]))
         spans = {
             "structure": slice(start, stop),
             "cell": slice(3 * start, 3 * stop),
@@ -97,7 +99,9 @@ class Structures:
             "edge": slice(first[1], first[1] + int(last[1].sum())),
         }
         fields = {name: self.fields[name][spans[kind]] for name, kind in kinds.items() if kind in spans}
-        fields |= {name: self.fields[name][:, spans["edge"]] - first[0] for name, kind in kinds.items() if kind == "edges"}
+        fields |= {
+            name: self.fields[name][:, spans["edge"]] - first[0] for name, kind in kinds.items() if kind == "edges"
+        }
         return self._with(fields, *last)
 
     def merge(self, others: Sequence["Structures"]) -> "Structures":
@@ -109,10 +113,14 @@ class Structures:
                 offsets = np.cumsum([0, *(shape.atoms.sum() for shape in shapes[:-1])]).tolist()
                 fields[name] = torch.cat([value + offset for value, offset in zip(values, offsets, strict=True)], 1)
             elif kind not in _FROM_ATOMS:
-                fields[name] = torch.cat(values) if isinstance(values[0], Tensor) else [v for value in values for v in value]
+                fields[name] = (
+                    torch.cat(values) if isinstance(values[0], Tensor) else [v for value in values for v in value]
+                )
         return self._with(fields, *(np.concatenate(column) for column in list(zip(*shapes, strict=True))[:2]))
 
-    def padded(self, structures: int, atoms: int, edges: int, only: Container[str] | None = None) -> "Structures | None":
+    def padded(
+        self, structures: int, atoms: int, edges: int, only: Container[str] | None = None
+    ) -> "Structures | None":
         """With dummy structures that bring the batch to this size; None if they can't.
 
         The first dummy is the batch's first edge, many times over; the others are single atoms. Fields
@@ -142,7 +150,11 @@ class Structures:
                 rows = len(value) // len(own_atoms)
                 fields[name] = torch.cat([value, *[value[rows * source : rows * (source + 1)]] * more[0]])
         ones = [1] * (more[0] - 1)
-        return self._with(fields, np.append(own_atoms, [more[1] - len(ones), *ones]), np.append(own_edges, [more[2]] + [0] * len(ones)))
+        return self._with(
+            fields,
+            np.append(own_atoms, [more[1] - len(ones), *ones]),
+            np.append(own_edges, [more[2]] + [0] * len(ones)),
+        )
 
 
 _FROM_ATOMS = {
@@ -199,7 +211,10 @@ def shape_of(fields: dict[str, Any], convention: Convention) -> Shape | None:
 @functools.lru_cache(8)
 def _known_kinds(c: Convention) -> dict[str, str]:
     named = {
-        "structure": [*c.per_structure, *(prefix + key for keys in c.weights.values() for key in keys for prefix in ("", OURS))],
+        "structure": [
+            *c.per_structure,
+            *(prefix + key for keys in c.weights.values() for key in keys for prefix in ("", OURS)),
+        ],
         "atom": [*c.per_atom, OURS + "numbers"],
         "edge": c.per_edge,
         "edges": [c.edges],

@@ -25,7 +25,12 @@ def _constant(value: float, _: np.ndarray) -> float:
 
 @np.errstate(all="ignore")
 def summarise(
-    totals: Totals, metrics: Mapping[str, Sequence[str]], groups: Any, per_atom: bool, fit_residual: bool, keep_pairs: bool
+    totals: Totals,
+    metrics: Mapping[str, Sequence[str]],
+    groups: Any,
+    per_atom: bool,
+    fit_residual: bool,
+    keep_pairs: bool,
 ) -> Report:
     report = Report({}, {}, totals.indices())
     members = _members(groups, totals, report.indices)
@@ -42,7 +47,10 @@ def summarise(
             sums, report.residual_energies = _without_residual(totals, pairs, per_atom)
         stats, (of_atoms, width, _) = ErrorStats(*sums.T), TARGETS[target]
         labels = int(np.ceil(stats.components / width).sum())
-        report.counts[target] = {"scored": labels, "skipped": int(totals.atoms.sum() if of_atoms else len(sums)) - labels}
+        report.counts[target] = {
+            "scored": labels,
+            "skipped": int(totals.atoms.sum() if of_atoms else len(sums)) - labels,
+        }
         flat = pairs and scored(*pairs)
         if flat and keep_pairs:
             report.pairs[target] = flat[0].double().numpy(), flat[1].double().numpy()
@@ -57,11 +65,13 @@ def summarise(
                 for group, where in present.items():
                     by_group[group][key] = measure.value(where)
                 if each is not None:
-                    for z in np.flatnonzero(each.components[1:-1]) + 1:
+                    for z in (np.flatnonzero(each.components[1:-1]) + 1).tolist():
                         by_element.setdefault(z, {})[key] = FORMULAS[formula](each).value(slice(z, z + 1))
             else:
                 assert flat
-                measure = Measure(functools.partial(_constant, float(get_metric(name)(*flat))), [stats.components], False)
+                measure = Measure(
+                    functools.partial(_constant, float(get_metric(name)(*flat))), [stats.components], False
+                )
                 for group, where in present.items():
                     picks = torch.from_numpy(_spans(stats.components.astype(np.int64), where))
                     by_group[group][key] = float(get_metric(name)(flat[0][picks], flat[1][picks]))
@@ -97,7 +107,9 @@ def _spans(lengths: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     return np.arange(own.sum()) + np.repeat(lengths.cumsum()[chosen] - own.cumsum(), own)
 
 
-def _without_residual(totals: Totals, pairs: tuple[Tensor, Tensor], per_atom: bool) -> tuple[np.ndarray, dict[str, float]]:
+def _without_residual(
+    totals: Totals, pairs: tuple[Tensor, Tensor], per_atom: bool
+) -> tuple[np.ndarray, dict[str, float]]:
     """Take from the predictions, in place, the per-element energies that fit their errors best."""
     found = totals.columns["energy/found"].numpy()[totals.order]
     numbers = totals.in_order(totals.columns["numbers"], totals.columns["atoms"].numpy())

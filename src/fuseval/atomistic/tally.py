@@ -50,12 +50,19 @@ class Tally:
 
     @classmethod
     def for_metrics(
-        cls, metrics: Mapping[str, Sequence[str]], table: Tensor | None, per_atom: bool, fit_residual: bool, keep_pairs: bool
+        cls,
+        metrics: Mapping[str, Sequence[str]],
+        table: Tensor | None,
+        per_atom: bool,
+        fit_residual: bool,
+        keep_pairs: bool,
     ) -> "Tally":
         """Keeps no more than these metrics, by target, need."""
         formulas = {target: set(map(formula_name, names)) for target, names in metrics.items()}
         pairs = [t for t in metrics if keep_pairs or None in formulas[t] or (t == "energy" and fit_residual)]
-        return cls(list(metrics), table, per_atom, True, pairs, [t for t in metrics if formulas[t] & OF_VECTORS], fit_residual)
+        return cls(
+            list(metrics), table, per_atom, True, pairs, [t for t in metrics if formulas[t] & OF_VECTORS], fit_residual
+        )
 
     def add(self, structures: Structures, outputs: Outputs) -> None:
         fields, convention, add = structures.fields, structures.convention, self.ledger.add
@@ -94,10 +101,13 @@ class Tally:
 
     def close(self) -> Share:
         for target, runs in self.found.items():
-            self.ledger.add(f"{target}/found", torch.from_numpy(np.repeat(*zip(*runs, strict=True))))
+            found, lengths = zip(*runs, strict=True)
+            self.ledger.add(f"{target}/found", torch.from_numpy(np.repeat(found, lengths)))
         for target, parts in self.elements.items():
             self.ledger.add(f"{target}/elements", merged(torch.stack(parts))[None])
-        origins = [o._replace(groups=o.groups.flatten().tolist()) if isinstance(o.groups, Tensor) else o for o in self.origins]
+        origins = [
+            o._replace(groups=o.groups.flatten().tolist()) if isinstance(o.groups, Tensor) else o for o in self.origins
+        ]
         return self.ledger.close(), origins
 
 
@@ -125,8 +135,8 @@ class Totals:
         self.atoms = self.columns["atoms"].numpy()[self.order]
 
     def indices(self) -> np.ndarray:
-        known = all(origin.indices is not None for origin in self.origins)
-        return np.concatenate([o.indices for o in self.origins]) if known else np.arange(len(self.order))  # type: ignore[arg-type]
+        known = [origin.indices for origin in self.origins if origin.indices is not None]
+        return np.concatenate(known) if len(known) == len(self.origins) else np.arange(len(self.order))
 
     def sums(self, target: str) -> np.ndarray:
         """`(structures, columns)`, zero where the target was absent."""
@@ -146,6 +156,8 @@ class Totals:
         """`(rows, width)` predictions and labels, the latter NaN where they are not scored."""
         if f"{target}/label" not in self.columns:
             return None
-        rows = self.columns[f"{target}/found"].numpy() * (self.columns["atoms"].numpy() if TARGETS[target].per_atom else 1)
+        rows = self.columns[f"{target}/found"].numpy() * (
+            self.columns["atoms"].numpy() if TARGETS[target].per_atom else 1
+        )
         prediction, label = (self.in_order(self.columns[f"{target}/{side}"], rows) for side in ("prediction", "label"))
         return prediction, label

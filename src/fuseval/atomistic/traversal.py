@@ -41,7 +41,13 @@ def traverse(
                 loaded, count = cache, len(cache)
             else:
                 batches, count = engine.source.open(loader, 0, None, ranks)  # type: ignore[assignment]
-                loaded = _read(stack.enter_context(contextlib.closing(batches)), job, convention, group_key, cache is not None or job.device.type != "cpu")
+                loaded = _read(
+                    stack.enter_context(contextlib.closing(batches)),
+                    job,
+                    convention,
+                    group_key,
+                    cache is not None or job.device.type != "cpu",
+                )
             if cache is not None and not cache:
                 loaded = list(loaded)
                 cache.extend(loaded)
@@ -57,7 +63,9 @@ def traverse(
     return Totals(ranks.gather(share, job.device))
 
 
-def _read(batches: Batches, job: Prediction, given: Convention | str | None, group_key: str | None, copy: bool) -> Iterator[Loaded]:
+def _read(
+    batches: Batches, job: Prediction, given: Convention | str | None, group_key: str | None, copy: bool
+) -> Iterator[Loaded]:
     convention = None
     for number, data, indices, owned in batches:
         if not owned:
@@ -70,7 +78,7 @@ def _read(batches: Batches, job: Prediction, given: Convention | str | None, gro
             structures = Structures(data, fields, convention)
             if copy or not all(value.is_cpu for value in structures.tensors()):
                 structures = structures.to(job.device)
-            yield structures, Origin(number, size, indices if indices and len(indices) == size else None, groups)
+            yield (structures, Origin(number, size, indices if indices and len(indices) == size else None, groups))
 
 
 def _groups(fields: Mapping[str, Any], key: str, number: int, size: int) -> Any:

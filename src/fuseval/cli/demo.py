@@ -38,7 +38,13 @@ def _flow(epochs: int, folder: Path | None) -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=epochs * len(training))
     evaluator = FlowEvaluator(
-        VelocityField(model), validation, target_key=1, condition_key=0, n_steps=20, normalizer=(mean, std), metrics=["rel_l2", "rel_max"]
+        VelocityField(model),
+        validation,
+        target_key=1,
+        condition_key=0,
+        n_steps=20,
+        normalizer=(mean, std),
+        metrics=["rel_l2", "rel_max"],
     )
 
     print("epoch  training loss  sampled rel_l2  validation time")
@@ -75,7 +81,9 @@ def _potential(folder: Path | None) -> None:
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for batch in training * 20:
         out = model(dict(batch))
-        loss = mse_loss(out["forces"], batch["forces"]) + mse_loss(out["energy"] / batch["n_atoms"], batch["energy"] / batch["n_atoms"])
+        loss = mse_loss(out["forces"], batch["forces"]) + mse_loss(
+            out["energy"] / batch["n_atoms"], batch["energy"] / batch["n_atoms"]
+        )
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

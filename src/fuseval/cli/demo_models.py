@@ -21,7 +21,7 @@ def burgers(count: int, points: int = 64, viscosity: float = 0.04, duration: flo
 class Velocity(nn.Module):
     def __init__(self, width: int = 32, blocks: int = 4, halo: int = 8) -> None:
         super().__init__()
-        self.halo, self.lift, self.out = halo, nn.Conv1d(2, width, 7, padding=3), nn.Conv1d(width, 1, 3, padding=1)
+        self.halo, self.lift, self.out = (halo, nn.Conv1d(2, width, 7, padding=3), nn.Conv1d(width, 1, 3, padding=1))
         self.time = nn.Sequential(nn.Linear(1, 64), nn.SiLU(), nn.Linear(64, 2 * blocks * width))
         self.blocks = nn.ModuleList(nn.Conv1d(width, width, 5, padding=2) for _ in range(blocks))
 
@@ -35,7 +35,9 @@ class Velocity(nn.Module):
         return (self.out(h)[..., self.halo : -self.halo] - x) / (1 - t).clamp(min=0.05)[:, None, None]
 
 
-def _energy_and_forces(batch: dict[str, Any], pair: Callable[[Tensor, Tensor], Tensor], training: bool) -> dict[str, Tensor]:
+def _energy_and_forces(
+    batch: dict[str, Any], pair: Callable[[Tensor, Tensor], Tensor], training: bool
+) -> dict[str, Tensor]:
     """From `pair(distance, silver atoms in the pair)`."""
     positions, (i, j) = batch["pos"].detach().requires_grad_(), batch["edge_index"]
     silver = (batch["atomic_numbers"] == 47).float()

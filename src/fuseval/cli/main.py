@@ -24,10 +24,14 @@ def parser() -> argparse.ArgumentParser:
     score.add_argument("reference", help="the labels; or labels and predictions, such as REF_energy and MACE_energy")
     score.add_argument("prediction", nargs="?", help="the predictions, if they have a file of their own")
     score.add_argument("--by", metavar="KEY", help="group by this key of the frames (default: config_type, if present)")
-    score.add_argument("--e0", help="reference energies: 'average', a dict such as \"{'H': -13.6}\", or a file of isolated atoms")
+    score.add_argument(
+        "--e0", help="reference energies: 'average', a dict such as \"{'H': -13.6}\", or a file of isolated atoms"
+    )
     score.add_argument("--metrics", default="mae,rmse", help="separated by commas (default: %(default)s)")
     score.add_argument("--total-energy", action="store_true", help="don't divide energies by the number of atoms")
-    score.add_argument("--fit-residual", action="store_true", help="first fit per-element energies to the energy errors")
+    score.add_argument(
+        "--fit-residual", action="store_true", help="first fit per-element energies to the energy errors"
+    )
     score.add_argument("--plot", metavar="FILE", help="write parity plots (needs matplotlib)")
     score.add_argument("--json", action="store_true", help="print the report as JSON")
     for short, side in (("ref", "reference"), ("pred", "predicted")):

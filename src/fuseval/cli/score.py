@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
     if options.plot:
         importlib.import_module("fuseval.report.plots")  # a missing matplotlib shows now, not after the reading
     metrics = metrics_by_target([name.strip() for name in options.metrics.split(",")], _TARGETS)
-    per_atom, keep_pairs, table = not options.total_energy, bool(options.plot), _e0(options, given["reference"])
+    per_atom, keep_pairs, table = (not options.total_energy, bool(options.plot), _e0(options, given["reference"]))
     tally = Tally.for_metrics(metrics, table, per_atom, options.fit_residual, keep_pairs)
     pairing, by = Pairing(options.reference, options.prediction, given), options.by or "config_type"
 
@@ -46,10 +46,15 @@ def run(options: argparse.Namespace) -> None:
         tally.add(Structures(None, fields, CONVENTIONS["xnn"]), stacked(images, predictions))
 
     targets = [target for target in pairing.targets() if metrics[target]]
-    report = summarise(Totals([tally.close()]), {t: metrics[t] for t in targets}, by, per_atom, options.fit_residual, keep_pairs)
+    report = summarise(
+        Totals([tally.close()]), {t: metrics[t] for t in targets}, by, per_atom, options.fit_residual, keep_pairs
+    )
     if options.by and "group" not in report.breakdowns:
         raise ValueError(f"no frame has the key {by!r} to group by; they have {', '.join(pairing.keys)}")
-    notes = [f"{t}: {', '.join(pairing.used['prediction', t])} against {', '.join(pairing.used['reference', t])}" for t in targets]
+    notes = [
+        f"{t}: {', '.join(pairing.used['prediction', t])} against {', '.join(pairing.used['reference', t])}"
+        for t in targets
+    ]
     notes += [f"{target}: not scored, as it has no predictions" for target in pairing.unpredicted]
     notes += [f"Values are in the files' units; energies are {'per atom' if per_atom else 'totals'}."]
     if options.plot:

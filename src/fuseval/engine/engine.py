@@ -62,7 +62,12 @@ class Engine:
         return self._explanation
 
     def run(
-        self, job: Job[R], batches: Iterator[R], count: int | None, consume: Callable[[R, Outputs], None], patience: float = 0.0
+        self,
+        job: Job[R],
+        batches: Iterator[R],
+        count: int | None,
+        consume: Callable[[R, Outputs], None],
+        patience: float = 0.0,
     ) -> None:
         """Call `consume(rows, outputs)` for the batches in order. The rows may be several batches merged.
 
@@ -100,8 +105,13 @@ class Engine:
         """What is remembered of this kind of job, and whether it has been met before."""
         if not (self.tune or plain.bf16):
             return Memory(), False
-        machine = job.device, backend(job.device), torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-        key = job.key, job.dtype, job.most_batches, first.layout, machine, self.tune, self.compile, self.graphs, plain
+        machine = (
+            job.device,
+            backend(job.device),
+            torch.get_num_threads(),
+            torch.are_deterministic_algorithms_enabled(),
+        )
+        key = (job.key, job.dtype, job.most_batches, first.layout, machine, self.tune, self.compile, self.graphs, plain)
         known = self._memories.pop(key, None)
         if len(self._memories) >= _MOST_PLANS:
             del self._memories[next(iter(self._memories))]
@@ -122,7 +132,11 @@ class Engine:
             return
         from tqdm import tqdm
 
-        layout = "validating: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if count else "validating: {n:.0f} batches, {elapsed}"
+        layout = (
+            "validating: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+            if count
+            else "validating: {n:.0f} batches, {elapsed}"
+        )
         # The total leaves room for the rounding of fractional steps.
         with tqdm(total=count and count + 1e-6, bar_format=layout, delay=0 if self.progress else 3, leave=False) as bar:
             yield bar.update
@@ -138,6 +152,8 @@ def _explanation(one: Pass[Any], spent: dict[str, float]) -> str:
         lines += [f"A plan was dropped: {one.dropped}."]
     if one.plain.bf16:
         measured = "was not measured" if used.deviation is None else f"is {used.deviation:.1e} of the model's output"
-        lines += [f"Precision: {'bf16' if used.plan.bf16 else 'full'}; the deviation of bf16 from full precision {measured}."]
+        lines += [
+            f"Precision: {'bf16' if used.plan.bf16 else 'full'}; the deviation of bf16 from full precision {measured}."
+        ]
     shares = ", ".join(f"{name} {spent[name]:.3f} s" for name in ("loading", "checks", "model", "scoring"))
     return "\n".join([*lines, f"Time: {sum(spent.values()):.3f} s ({shares})."])

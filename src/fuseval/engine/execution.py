@@ -29,7 +29,9 @@ class Execution(Generic[R]):
     out_of_memory: bool = False
     _unfit: float = 0.0  # rises with each chunk that the program does not fit, and falls with each that it does
 
-    def run(self, windows: Iterator[Window[R]], consume: Callable[[R, Outputs], None], advance: Callable[[float], Any]) -> None:
+    def run(
+        self, windows: Iterator[Window[R]], consume: Callable[[R, Outputs], None], advance: Callable[[float], Any]
+    ) -> None:
         """Lanes work on one window while the next is loaded and the last is scored."""
 
         def finish(window: Window[R], results: list[Callable[[], Outputs]]) -> None:
@@ -38,13 +40,17 @@ class Execution(Generic[R]):
             for chunk, result in zip(chunks, results, strict=True):
                 parts.append(self._planned(result) or self._plainly(chunk, size))
                 advance(len(window.batches) / len(chunks))
-            for rows, outputs in [(window.merged, concatenated(parts))] if regrouped else zip(chunks, parts, strict=True):
+            for rows, outputs in (
+                [(window.merged, concatenated(parts))] if regrouped else zip(chunks, parts, strict=True)
+            ):
                 consume(rows, outputs)
 
         ahead = self.plan.lanes if self.plan.lanes > 1 else 0  # calls that wait behind the oldest window's
         pending: deque[tuple[Window[R], list[Callable[[], Outputs]]]] = deque()
         for window in windows:
-            calls = [dict if self.failure else self.submit(self.runner, chunk, False) for chunk in window.chunks(self.rows)]
+            calls = [
+                dict if self.failure else self.submit(self.runner, chunk, False) for chunk in window.chunks(self.rows)
+            ]
             pending.append((window, calls))
             while pending and sum(len(later) for _, later in list(pending)[1:]) >= ahead:
                 finish(*pending.popleft())

@@ -1,8 +1,9 @@
 """What the engine needs to know about a kind of model."""
 
+import abc
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ class Rows(Protocol):
 Runner = Callable[[R, bool], Outputs]
 
 
-class Job(Protocol[R]):
+class Job(abc.ABC, Generic[R]):
     model: Any
     device: torch.device
     dtype: torch.dtype  # of the weights
@@ -73,9 +74,11 @@ class Job(Protocol[R]):
     most_batches: int | None  # a cap on the batches merged into one call
     halt: threading.Event  # set when a long run should give up
 
+    @abc.abstractmethod
     def runner(self, model: Any) -> Runner[R]:
         """Run `model`, which is the job's own or a replica."""
 
+    @abc.abstractmethod
     def traced(self, tracer: "Tracer", chunks: Sequence[R], pad: bool) -> Runner[R]:
         """Run a program traced for chunks like these, from any thread.
 

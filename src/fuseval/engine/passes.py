@@ -47,7 +47,7 @@ class Pass(Generic[R]):
     used: Choice = field(init=False)
 
     def run_plain(self, batches: Iterable[R], reason: str) -> None:
-        self.used, run = Choice(self.plain, reason, deviation=self.memory.deviation), eager(self.job, self.plain)
+        self.used, run = (Choice(self.plain, reason, deviation=self.memory.deviation), eager(self.job, self.plain))
         for batch in batches:
             self.consume(batch, run(batch, False))
             self.advance(1)
@@ -115,7 +115,7 @@ class Pass(Generic[R]):
         if execution is None:
             stack.close()
             execution = self._plan(first, window, expected, stack)
-        self.preparing, stream = self.preparing + time.perf_counter() - began, itertools.chain([window], stream)
+        self.preparing, stream = (self.preparing + time.perf_counter() - began, itertools.chain([window], stream))
         if execution is None:
             return (batch for window in stream for batch in window.batches), None
         execution.run(stream, self.consume, self.advance)
@@ -150,7 +150,9 @@ class Pass(Generic[R]):
         finally:
             seen.state.restore()
 
-    def _plan(self, first: R, window: Window[R], expected: Outputs | None, stack: contextlib.ExitStack) -> Execution[R] | None:
+    def _plan(
+        self, first: R, window: Window[R], expected: Outputs | None, stack: contextlib.ExitStack
+    ) -> Execution[R] | None:
         """Choose a plan, and take it up as a later pass would."""
         memory, choice = self.memory, Choice(self.plain, "")
         try:

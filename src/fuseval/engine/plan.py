@@ -90,7 +90,7 @@ def _tracing(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(not best().fused, _IN_FUSION)
     _require(at.uniform, "the batches differ in their fields or shapes")
     rows = None if at.mixes else best().rows or at.start
-    yield replace(best(), traced=True, rows=rows), "a recorded call is replayed; what does not change is hoisted"
+    yield (replace(best(), traced=True, rows=rows), "a recorded call is replayed; what does not change is hoisted")
 
 
 def _kernels(best: Callable[[], Plan], at: Situation) -> Proposals:
@@ -116,7 +116,7 @@ def _regroups(plan: Plan, at: Situation) -> bool:
 
 def _rows(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(_regroups(best(), at), at.mixes or "an untraced model may branch on its batch")
-    start, most = best().rows or at.batch, max(at.row, min(at.most, -(-min(at.total, at.room) // best().lanes)))
+    start, most = (best().rows or at.batch, max(at.row, min(at.most, -(-min(at.total, at.room) // best().lanes))))
     for factor in (2.0, 0.5) if at.device == "cpu" else (4.0,):
         rows, misses = start, 0
         while misses < 2 and rows != (rows := min(most, max(at.row, int(rows * factor)))):
@@ -128,7 +128,12 @@ def _rows(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 def _full_precision(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(best().bf16, "it is the default")
-    yield replace(best(), bf16=False, kernels=at.kernels and best().traced, fused=at.kernels and at.fuses and best().traced), "float32 is faster than bfloat16 here"
+    yield (
+        replace(
+            best(), bf16=False, kernels=at.kernels and best().traced, fused=at.kernels and at.fuses and best().traced
+        ),
+        "float32 is faster than bfloat16 here",
+    )
 
 
 def _compile(best: Callable[[], Plan], at: Situation) -> Proposals:
@@ -164,7 +169,11 @@ LEVERS = [
 
 
 def search(
-    plan: Plan, seconds: float, at: Situation, trial: Callable[[Plan], float], has_time: Callable[[Plan, float], bool] | None
+    plan: Plan,
+    seconds: float,
+    at: Situation,
+    trial: Callable[[Plan], float],
+    has_time: Callable[[Plan, float], bool] | None,
 ) -> tuple[Plan, float, list[Verdict]]:
     """Try the levers in turn, each on top of those kept so far. Returns the plan, its time and the verdicts.
 

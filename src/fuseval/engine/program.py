@@ -78,7 +78,9 @@ class Code:
         for step in steps:
             node = graph.call_function(step.op, *fx.node.map_aggregate((tuple(step.args), step.kwargs), resolve))
             name(step.result, node)
-            if isinstance(step.result, int | float) and any(self.nodes[s].meta["slot"].role for s in step.args if isinstance(s, Slot)):
+            if isinstance(step.result, int | float) and any(
+                self.nodes[s].meta["slot"].role for s in step.args if isinstance(s, Slot)
+            ):
                 graph.call_function(_expect, (node, step.result)).meta["role"] = Role.STATE
             for position, slot in enumerate(step.result if isinstance(step.result, list) else ()):
                 name(slot, graph.call_function(operator.getitem, (node, position)))
@@ -86,12 +88,12 @@ class Code:
         output = graph.output([self.nodes[slot] for slot in outputs.values()])
         rewrite.optimise(graph, plan)
 
-        self.stages = {}
+        self.stages: dict[Role, Stage] = {}
         for role in (Role.WEIGHTS, Role.CONTEXT, Role.TIME, Role.STATE):
             nodes = [n for n in graph.nodes if n.op == "call_function" and rewrite.stage(n) == role]
             results = [n for n in nodes if any(user is output or rewrite.stage(user) != role for user in n.users)]
             if role == Role.STATE:
-                self.stages[role] = Stage(nodes, [*output.args[0]], row_counts if plan.fused else ())  # type: ignore[misc]
+                self.stages[role] = Stage(nodes, [*output.args[0]], row_counts if plan.fused else ())
             else:
                 self.stages[role] = Stage(nodes, results)
 
@@ -121,21 +123,27 @@ class Program:
     def _tabulate(self, times: list[float]) -> dict[float, list[Tensor]]:
         """Compute the time stage for all times at once, a time per row. Empty if it doesn't work row by row."""
         rows, last = self.inputs[Role.TIME][0].meta["slot"].shape[0], self._at(times[-1:])
-        if any(getattr(v, "shape", ())[:1] != (rows,) for v in last) or len(times) * sum(v[0].nbytes for v in last) > _TIME_TABLE_BYTES:
+        if (
+            any(getattr(v, "shape", ())[:1] != (rows,) for v in last)
+            or len(times) * sum(v[0].nbytes for v in last) > _TIME_TABLE_BYTES
+        ):
             return {}
-        table, times = {}, times[::-1]
+        table: dict[float, list[Tensor]] = {}
+        times = times[::-1]
         for first in range(0, len(times), rows):
             some = times[first : first + rows]
             columns = [v[: len(some), None].clone().expand(len(some), *v.shape).unbind() for v in self._at(some)]
             table.update(zip(some, map(list, zip(*columns, strict=True)), strict=True))
         for time, expected in ((times[0], last), (times[:rows][-1], self._at(times[:rows][-1:]))):
-            if discrepancy(*({str(i): v for i, v in enumerate(vs)} for vs in (table[time], expected))) > 1e-6:
+            if any(discrepancy({"": a}, {"": b}) > 1e-6 for a, b in zip(table[time], expected, strict=True)):
                 return {}
         return table
 
     def given(self, context: Sequence[Tensor]) -> Callable[[Sequence[Tensor], float], Outputs]:
         """The call as a function of its state and its time."""
-        values = self.code.stages[Role.CONTEXT].extend(self.weights | dict(zip(self.inputs[Role.CONTEXT], context, strict=True)))
+        values = self.code.stages[Role.CONTEXT].extend(
+            self.weights | dict(zip(self.inputs[Role.CONTEXT], context, strict=True))
+        )
         fixed = [values[n] for role in (Role.CONTEXT, Role.WEIGHTS) for n in self.by_role[role]]
         used, timed = self.used, bool(self.by_role[Role.TIME])
 
@@ -171,15 +179,26 @@ class Tracer:
     ) -> Program:
         """Record `function()`, which reads these inputs. `t` holds `times[0]` for each row.
 
-        `row_counts` are the sizes along which work can be fused. `compare` picks the part of the outputs that has to agree.
+        `row_counts` are the sizes along which work can be fused. `compare` picks the outputs that must agree.
         """
-        inputs = [(v, Role.STATE) for v in state] + [(v, Role.CONTEXT) for v in context] + [(t, Role.TIME)] * (t is not None)
+        inputs = (
+            [(v, Role.STATE) for v in state] + [(v, Role.CONTEXT) for v in context] + [(t, Role.TIME)] * (t is not None)
+        )
         tape, plan = Tape(inputs), self.plan  # type: ignore[arg-type]
         key = plan.kernels, plan.fused, plan.bf16, plan.compiled and self.threads, tuple(tape.inputs)
-        code, witness, outside = self.codes.get(key), (self.seen.ops, self.seen.details), list(self.seen.outside.values())
+        code, witness, outside = (
+            self.codes.get(key),
+            (self.seen.ops, self.seen.details),
+            list(self.seen.outside.values()),
+        )
         if code is not None and code.witness == witness:
             with torch.no_grad():
-                return Program(code, {s: outside[w] if isinstance(w, int) else w for s, w in code.weights.items()}, times, self.device)
+                return Program(
+                    code,
+                    {s: outside[w] if isinstance(w, int) else w for s, w in code.weights.items()},
+                    times,
+                    self.device,
+                )
 
         with self.around(), tape.recording():
             expected = function()

@@ -111,7 +111,7 @@ def _filled(value: float | None, node: fx.Node, like: Any, *args: Any, **options
         node.meta["fill"] = fill = args[-1] if value is None else value
         if isinstance(like, fx.Node):
             slot = node.meta["slot"]
-            node.target, node.args, node.meta["role"] = aten.full.default, (list(slot.shape), fill), Role.WEIGHTS
+            node.target, node.args, node.meta["role"] = (aten.full.default, (list(slot.shape), fill), Role.WEIGHTS)
             node.kwargs = {"dtype": slot.dtype, "device": slot.device}
 
 
@@ -129,7 +129,12 @@ def _addmm(node: fx.Node, bias: fx.Node, x: fx.Node, matrix: fx.Node, **scales: 
 def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *options: Any) -> fx.Node | None:
     stride, padding, dilation, transposed, _, groups = options
     shape, (outputs, inputs, *size) = node.meta["slot"].shape, weight.meta["slot"].shape
-    if stage(weight) != Role.WEIGHTS or not _float32(x, weight, bias) or transposed or {*stride, *dilation, groups} != {1}:
+    if (
+        stage(weight) != Role.WEIGHTS
+        or not _float32(x, weight, bias)
+        or transposed
+        or {*stride, *dilation, groups} != {1}
+    ):
         return None
     if set(size) == {1} and not any(padding):
         matrix = _add(node, aten.reshape.default, weight, [outputs, inputs], result=False)
@@ -137,7 +142,7 @@ def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | Non
         return _add(node, layers.pointwise, x, matrix, packed, bias)
     if not layers.takes_filter(size):
         return None
-    packed, padding = _add(node, layers.pack_filters, weight, result=False), (list(padding) * len(size))[: len(size)]
+    packed, padding = (_add(node, layers.pack_filters, weight, result=False), (list(padding) * len(size))[: len(size)])
     return _add(node, layers.convolution, x, packed, bias, list(shape), size, padding, None)
 
 
@@ -150,7 +155,11 @@ def _group_norm(node: fx.Node, source: fx.Node, position: int) -> fx.Node | None
     offset, shape = None, x.meta["slot"].shape
     if _absorbs(x, aten.add.Tensor) and not x.kwargs and not x.meta["volatile"]:
         for full, other in (x.args, x.args[::-1]):
-            if _shape(full) == shape and _shape(other) == (*shape[:2], *[1] * (len(shape) - 2)) and _float32(full, other):
+            if (
+                _shape(full) == shape
+                and _shape(other) == (*shape[:2], *[1] * (len(shape) - 2))
+                and _float32(full, other)
+            ):
                 x, offset = full, other
     return _add(node, layers.group_norm, x, weight, bias, groups, epsilon, offset, False)
 
@@ -166,7 +175,11 @@ def _reshaped(node: fx.Node, product: fx.Node, *args: Any) -> fx.Node:
     """`product` with these arguments in place of its last ones, in the shape of `node`."""
     better = _add(node, layers.linear, *product.args[: -len(args)], *args)
     better.meta["slot"] = product.meta["slot"]
-    return better if _shape(node) == _shape(product) else _add(node, aten.reshape.default, better, [*node.meta["slot"].shape])
+    return (
+        better
+        if _shape(node) == _shape(product)
+        else _add(node, aten.reshape.default, better, [*node.meta["slot"].shape])
+    )
 
 
 def _activation(name: str, node: fx.Node, x: fx.Node) -> fx.Node | None:
@@ -200,9 +213,13 @@ def _gather(node: fx.Node, x: fx.Node, indices: list[Any]) -> fx.Node | None:
     return index and _add(node, aten.index_select.default, x, 0, index)
 
 
-def _scatter(node: fx.Node, x: fx.Node, indices: list[Any], values: fx.Node, accumulate: bool = False) -> fx.Node | None:
+def _scatter(
+    node: fx.Node, x: fx.Node, indices: list[Any], values: fx.Node, accumulate: bool = False
+) -> fx.Node | None:
     index = _row_index(indices)
-    if not (accumulate and index and _shape(values) == (math.prod(index.meta["slot"].shape), *x.meta["slot"].shape[1:])):
+    if not (
+        accumulate and index and _shape(values) == (math.prod(index.meta["slot"].shape), *x.meta["slot"].shape[1:])
+    ):
         return None
     return _add(node, aten.index_add.default, x, 0, index, values)
 
@@ -218,8 +235,16 @@ def _broadcast_rows(index: Any, axis: int, table: fx.Node) -> fx.Node | None:
     return index if _shape(index) == shape[:1] else None
 
 
-def _scatter_rows(node: fx.Node, x: fx.Node, axis: int, index: Any, values: fx.Node, reduce: str = "sum", include_self: bool = True) -> fx.Node | None:
-    rows = reduce == "sum" and include_self and _shape(index) and _shape(index) == _shape(values) and _broadcast_rows(index, axis, x)
+def _scatter_rows(
+    node: fx.Node, x: fx.Node, axis: int, index: Any, values: fx.Node, reduce: str = "sum", include_self: bool = True
+) -> fx.Node | None:
+    rows = (
+        reduce == "sum"
+        and include_self
+        and _shape(index)
+        and _shape(index) == _shape(values)
+        and _broadcast_rows(index, axis, x)
+    )
     return _add(node, aten.index_add.default, x, 0, rows, values) if rows else None
 
 
@@ -229,8 +254,24 @@ def _gather_rows(node: fx.Node, x: fx.Node, axis: int, index: Any, **_: Any) -> 
 
 
 _Rules = dict[Any, Callable[..., fx.Node | None]]
-_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
-_TIDY: _Rules = {**{getattr(aten, name).default: functools.partial(_filled, value) for name, value in _FILLS.items()}, aten.detach.default: _same, aten.alias.default: _same, aten.clone.default: _copy, aten.view.default: _view, aten._unsafe_view.default: _view}
+_FILLS = {
+    "zeros": 0,
+    "zeros_like": 0,
+    "new_zeros": 0,
+    "ones": 1,
+    "ones_like": 1,
+    "new_ones": 1,
+    "full_like": None,
+    "new_full": None,
+}
+_TIDY: _Rules = {
+    **{getattr(aten, name).default: functools.partial(_filled, value) for name, value in _FILLS.items()},
+    aten.detach.default: _same,
+    aten.alias.default: _same,
+    aten.clone.default: _copy,
+    aten.view.default: _view,
+    aten._unsafe_view.default: _view,
+}
 _KERNELS: _Rules = {
     aten.mm.default: _matrix_product,
     aten.addmm.default: _addmm,

@@ -64,7 +64,11 @@ class Snapshot:
         for thing, before in self._held:
             after = _content(thing)
             if isinstance(before, dict):
-                pairs = [(before.get(key, ABSENT), value) for key, value in after.items() if before.get(key, ABSENT) is not value]
+                pairs = [
+                    (before.get(key, ABSENT), value)
+                    for key, value in after.items()
+                    if before.get(key, ABSENT) is not value
+                ]
                 pairs += [(before[key], ABSENT) for key in before.keys() - after.keys()]
                 pairs = [(a, b) for a, b in pairs if not (type(a) is type(b) and isinstance(a, _SCALARS) and a == b)]
                 if pairs and not isinstance(thing, dict | types.CellType | _Globals):

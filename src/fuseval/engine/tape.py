@@ -124,17 +124,21 @@ class Tape(Watch):
         self.steps.append(Step(*step, self._slots(result)))
 
     def without_simple_writes(self) -> tuple[list[Step], dict[int, int]]:
-        """The steps, with `x.op_()` as `x = x.op()` wherever no view of `x` exists; and what remains of `last_write`."""
+        """The steps, with `x.op_()` as `x = x.op()` wherever `x` has no view; and what remains of `last_write`."""
         simple = set(self.last_write) - self._awkward - {slot.base for slot in self.inputs}
         for op, args, kwargs, result in self.steps:
             slots = [slot for slot in tree_flatten((args, kwargs))[0] if isinstance(slot, Slot)]
             for slot in tree_flatten(result)[0]:
                 if isinstance(slot, Slot) and slot.base < slot.number <= self.last_write.get(slot.base, 0) + 1:
-                    same_type = all(s.dtype == slot.dtype for s in slots if s.dtype.is_floating_point or s.dtype.is_complex)
+                    same_type = all(
+                        s.dtype == slot.dtype for s in slots if s.dtype.is_floating_point or s.dtype.is_complex
+                    )
                     if not (_out_of_place(op) and same_type and slots[0].base == slot.base):
                         simple.discard(slot.base)
         steps = [
-            step._replace(op=_out_of_place(step.op) or step.op) if getattr(step.result, "base", None) in simple else step
+            step._replace(op=_out_of_place(step.op) or step.op)
+            if getattr(step.result, "base", None) in simple
+            else step
             for step in self.steps
         ]
         return steps, {base: when for base, when in self.last_write.items() if base not in simple}

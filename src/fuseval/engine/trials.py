@@ -50,7 +50,9 @@ def _agree(job: Job[R], got: Outputs, expected: Outputs, tolerance: float) -> No
 
 
 @contextlib.contextmanager
-def started(job: Job[R], choice: Choice, seen: Screening[R], window: Window[R]) -> Iterator[tuple[Submit, Runner[R], int | None]]:
+def started(
+    job: Job[R], choice: Choice, seen: Screening[R], window: Window[R]
+) -> Iterator[tuple[Submit, Runner[R], int | None]]:
     """Check a plan against the model as it is now, and set it up. The last item is the cost per call."""
     plan, tolerance = choice.plan, _tolerance(job, choice.plan, choice)
     if plan.lanes > 1 and seen.scratch and not plan.traced:
@@ -62,7 +64,9 @@ def started(job: Job[R], choice: Choice, seen: Screening[R], window: Window[R]) 
             runner = build(job, plan, chunks, choice.kept, seen.fingerprint, tolerance)
             outputs = submit(runner, seen.rows, True)
             if plan.rows is not None:
-                probe_rows(job, eager(job, Plan()), seen, _tolerance(job, Plan(), choice), choice.ops != seen.fingerprint.ops)
+                probe_rows(
+                    job, eager(job, Plan()), seen, _tolerance(job, Plan(), choice), choice.ops != seen.fingerprint.ops
+                )
                 choice.ops = seen.fingerprint.ops
             _agree(job, outputs(), seen.outputs, tolerance)
         finally:
@@ -98,10 +102,12 @@ class Trials(Generic[R]):
             self.seen.state.restore()
         if plan == choice.plan or (timed and best * work + self._overhead(plan) > plain * work):
             choice.reason = "no lever repays its checks"
-            choice.verdicts = [v._replace(kept=False, reason="the pass is too short for it") if v.kept else v for v in choice.verdicts]
+            choice.verdicts = [
+                v._replace(kept=False, reason="the pass is too short for it") if v.kept else v for v in choice.verdicts
+            ]
             choice.kept = Kept()
         else:
-            choice.plan, choice.reason = plan, f"the model call is {plain / best:.1f}x as fast as the plain one"
+            choice.plan, choice.reason = (plan, f"the model call is {plain / best:.1f}x as fast as the plain one")
         return choice
 
     def _situation(self, compile: bool, graphs: str | None) -> Situation:
@@ -149,8 +155,8 @@ class Trials(Generic[R]):
 
             def lap(repeats: int) -> tuple[float, list[Outputs]]:
                 begin = now(job.device)
-                results = [submit(lambda c: [runner(c, True) for _ in range(repeats)][0], chunk) for chunk in sample]
-                outputs = [result() for result in results]
+                results = [submit(runner, chunk, True) for _ in range(repeats) for chunk in sample]
+                outputs = [result() for result in results][: len(sample)]
                 return (now(job.device) - begin) / repeats, outputs
 
             took, outputs = lap(1)
@@ -162,7 +168,9 @@ class Trials(Generic[R]):
     def _agree_at_the_start(self, got: Outputs, plan: Plan) -> None:
         """Compare the rows that `got` shares with the first batch."""
         shared = {name: min(len(got.get(name, value)), len(value)) for name, value in self.expected.items()}
-        got, expected = ({name: v[: shared.get(name)] for name, v in outputs.items()} for outputs in (got, self.expected))
+        got, expected = (
+            {name: v[: shared.get(name)] for name, v in outputs.items()} for outputs in (got, self.expected)
+        )
         _agree(self.job, got, expected, _tolerance(self.job, plan, self.choice))
 
     def _overhead(self, plan: Plan) -> float:

@@ -61,8 +61,13 @@ class Watch(DispatchMode):
         self.objection = self.objection or reason
         raise Blocked(reason)
 
-    def _vet(self, op: Any, draws: bool, arguments: list[tuple[str, Any, bool]], args: Any, kwargs: Any) -> list[Tensor]:
-        given = {name: args[i] if i < len(args) else kwargs.get(name, default) for i, (name, default, _) in enumerate(arguments)}
+    def _vet(
+        self, op: Any, draws: bool, arguments: list[tuple[str, Any, bool]], args: Any, kwargs: Any
+    ) -> list[Tensor]:
+        given = {
+            name: args[i] if i < len(args) else kwargs.get(name, default)
+            for i, (name, default, _) in enumerate(arguments)
+        }
         switches = (given.get(name) for name in ("train", "training", "dropout", "dropout_p"))
         active = not any(switch is not None and not switch for switch in switches)
         if draws and active:

@@ -1,6 +1,7 @@
 """Reads a bounded stretch of batches ahead, and cuts it into the rows of one call each."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class Window(Generic[R]):
         while cuts[-1] < len(ends):
             done = ends[cuts[-1] - 1] if cuts[-1] else 0
             cuts.append(max(cuts[-1] + 1, int(ends.searchsorted(done + rows, "right"))))
-        return [self.merged.take(start, stop) for start, stop in zip(cuts, cuts[1:], strict=False)]
+        return [self.merged.take(start, stop) for start, stop in itertools.pairwise(cuts)]
 
 
 def windows(batches: Iterator[R]) -> Iterator[Window[R]]:

@@ -26,8 +26,8 @@ def _entry(batch: Any, key: Key, option: str, number: int) -> Any:
 
 
 def unpack(
-    batch: Any, number: int, condition_key: Key, target_key: Key, mask_key: Key | None, prepare: Callable[[Any], Any] | None,
-    optional_condition: bool,
+    batch: Any, number: int, condition_key: Key, target_key: Key, mask_key: Key | None,
+    prepare: Callable[[Any], Any] | None, optional_condition: bool,
 ) -> tuple[Any, Tensor, Tensor | None]:  # fmt: skip
     """Return the condition, the target and the mask. A batch that holds only its target may lack a condition."""
     mask = None if mask_key is None else _entry(batch, mask_key, "mask_key", number)

@@ -97,7 +97,9 @@ class FlowEvaluator(Evaluator):
     ) -> None:
         self.objective, self.data_loader, self.max_batches = objective, data_loader, max_batches
         self.target_key = getattr(unwrap(objective), "target_key", "target") if target_key is None else target_key
-        self.condition_key = getattr(unwrap(objective), "condition_key", "input") if condition_key is None else condition_key
+        self.condition_key = (
+            getattr(unwrap(objective), "condition_key", "input") if condition_key is None else condition_key
+        )
         self.mask_key, self.prepare = mask_key, prepare
         self.n_steps, self.solver, self.times, self.solver_kwargs = n_steps, solver, times, solver_kwargs
         self.normalizer, self.denormalize, self.target_normalized = normalizer, denormalize, target_normalized
@@ -122,7 +124,9 @@ class FlowEvaluator(Evaluator):
                     self._sample(self.engine, job, self._read(job, batches), count, tally.add)
                 return tally.close()
 
-        self._report = summarise(ranks.gather(share, job.device), scorer, self.ensemble_size, self.average, self.keep_worst)
+        self._report = summarise(
+            ranks.gather(share, job.device), scorer, self.ensemble_size, self.average, self.keep_worst
+        )
         return dict(self._report.metrics)
 
     def predictions(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -138,7 +142,13 @@ class FlowEvaluator(Evaluator):
             stream = self._read(job, batches)
             while True:
                 with guard(resumable=True):
-                    self._sample(engine, job, itertools.islice(stream, 1), 1, lambda m, t: ready.append(scorer.physical(m, t.target)))
+                    self._sample(
+                        engine,
+                        job,
+                        itertools.islice(stream, 1),
+                        1,
+                        lambda m, t: ready.append(scorer.physical(m, t.target)),
+                    )
                 if not ready:
                     return
                 yield ready.pop()
@@ -180,7 +190,9 @@ class FlowEvaluator(Evaluator):
         return scorer
 
     def _job(self) -> Sampling:
-        return Sampling(self.objective, self.n_steps, self.solver, self.times, self.solver_kwargs, self.ensemble_chunk_size)
+        return Sampling(
+            self.objective, self.n_steps, self.solver, self.times, self.solver_kwargs, self.ensemble_chunk_size
+        )
 
     def _read(self, job: Sampling, batches: Iterator[Batch]) -> Iterator[tuple[list[Draws], Truth]]:
         """Move this rank's batches to the device, and give each member its noise."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..engine.evaluator import placement
 from ..engine.internals import tree_flatten, tree_unflatten, unwrap
-from ..engine.job import Outputs, Runner, Unfit
+from ..engine.job import Job, Outputs, Runner, Unfit
 from ..engine.source import delivered
 from .solvers import TABLES, integrate, schedule
 from .stock import stock_network
@@ -76,14 +76,20 @@ def _declared_device(objective: Any) -> Any:
         return getattr(objective, "model_device", None)
 
 
-class Sampling:
+class Sampling(Job[Draws]):
     """The fused loop where it may replace the objective's `sample()`, and that method elsewhere."""
 
     unit, least_cost, grad, floor, poisons = "rows", 1, False, 0.0, (1e6, -1e6)
     regroups_branching, fuses, recurring = False, False, True
 
     def __init__(
-        self, objective: Any, n_steps: int, solver: str, times: Any, options: Mapping[str, Any], most_batches: int | None
+        self,
+        objective: Any,
+        n_steps: int,
+        solver: str,
+        times: Any,
+        options: Mapping[str, Any],
+        most_batches: int | None,
     ) -> None:
         objective = unwrap(objective)
         sampler = getattr(objective, "sample", None) or getattr(getattr(objective, "flow", None), "sample", None)
@@ -126,7 +132,9 @@ class Sampling:
     def _callable(self, model: Any) -> Any:
         """A model in half precision gets its inputs in that; the state stays in float32."""
         dtype = self.dtype
-        return model if dtype == self.state_dtype else lambda x, condition, t: model(x.to(dtype), condition, t.to(dtype))
+        return (
+            model if dtype == self.state_dtype else lambda x, condition, t: model(x.to(dtype), condition, t.to(dtype))
+        )
 
     def _solve(self, velocity: Callable[[Tensor, float], Tensor], x: Tensor, brief: bool) -> Outputs:
         if brief:

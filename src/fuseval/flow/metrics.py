@@ -115,7 +115,8 @@ def _by_spread(s: Sums, formula: Callable[[np.ndarray, np.ndarray], float]) -> M
 
 
 def _spearman(spread: np.ndarray, error: np.ndarray) -> float:
-    return np.corrcoef(*(values.argsort(kind="stable").argsort() for values in (spread, error)))[0, 1]
+    gaps = spread.argsort(kind="stable").argsort() - error.argsort(kind="stable").argsort()
+    return 1 - 6 * np.square(gaps, dtype=float).sum() / (len(gaps) * (len(gaps) ** 2 - 1.0))
 
 
 def _top_decile(spread: np.ndarray, error: np.ndarray) -> float:
@@ -125,7 +126,9 @@ def _top_decile(spread: np.ndarray, error: np.ndarray) -> float:
 # Each takes the sums and the number of members. All are pooled over the data set.
 ENSEMBLE_METRICS: dict[str, Callable[[Sums, int], Measure]] = {
     "crps": lambda s, _: Measure(ratio, (s.columns["l1_error"] - s.columns["l1_pairs"] / 2, s.all.points)),
-    "energy_score": lambda s, _: Measure(ratio, (s.columns["l2_error"] - s.columns["l2_pairs"] / 2, np.sign(s.all.points))),
+    "energy_score": lambda s, _: Measure(
+        ratio, (s.columns["l2_error"] - s.columns["l2_pairs"] / 2, np.sign(s.all.points))
+    ),
     "spread": lambda s, _: Measure(root_ratio, (s.members.variance, s.members.points)),
     "skill": lambda s, _: Measure(root_ratio, (s.members.squared, s.members.points)),
     "ratio": lambda s, _: _ratio(s, 1.0),
@@ -168,7 +171,11 @@ def resolve(metrics: Any) -> dict[str, Any]:
                 raise ValueError(f"Unknown metric {metric!r}. Choose from {known}, or pass a function.")
             named = {metric: None}
         else:
-            named = dict(metric) if isinstance(metric, Mapping) else {getattr(metric, "__name__", type(metric).__name__): metric}
+            named = (
+                dict(metric)
+                if isinstance(metric, Mapping)
+                else {getattr(metric, "__name__", type(metric).__name__): metric}
+            )
             if not all(map(callable, named.values())):
                 raise ValueError(f"Unknown metric {metric!r}: expected a name, a function, or a dict of functions.")
         for name, function in named.items():

@@ -28,7 +28,7 @@ class Noise:
         self, objective: Any, seed: int, members: int, device: torch.device, dtype: torch.dtype
     ) -> Callable[[Sequence[int], torch.Size], Tensor]:
         """For one pass, a function from a batch's position (or its samples') and shape to `(members, *shape)` noise."""
-        owners = objective, getattr(objective, "flow", None)
+        owners: tuple[Any, Any] = objective, getattr(objective, "flow", None)
         source = next((o.sample_base_distribution for o in owners if hasattr(o, "sample_base_distribution")), None)
         kept: dict[Any, Tensor] | None = None
         room = 0
@@ -41,7 +41,9 @@ class Noise:
                 room = KEPT_BYTES - sum(noise.nbytes for noise in kept.values())
             if (key := (tuple(positions), shape)) in kept:
                 return kept[key].clone()  # a model may write to it
-            draws = [_draw(source, seed + 1009 * at + 31 * member, part) for member in range(members) for at in positions]
+            draws = [
+                _draw(source, seed + 1009 * at + 31 * member, part) for member in range(members) for at in positions
+            ]
             noise = delivered(torch.cat(draws) if len(draws) > 1 else draws[0], device, dtype).view(members, *shape)
             if noise.nbytes <= room:
                 kept[key], room = noise.clone(), room - noise.nbytes

@@ -27,7 +27,7 @@ class Scorer:
         spacing: float | Sequence[float] | None,
         bands: Sequence[float],
     ) -> None:
-        self.metrics, self.fields = resolve(metrics), [fields] if isinstance(fields, str) else list(fields or ())
+        self.metrics, self.fields = (resolve(metrics), [fields] if isinstance(fields, str) else list(fields or ()))
         self.units, self.target_normalized = units_of(normalizer, self.fields, denormalize), target_normalized
         self.spacing, self.bands = spacing, tuple(bands)
         self.needs, self.of_ensemble, self.functions = set(), [], {}
@@ -39,11 +39,15 @@ class Scorer:
             else:
                 self.of_ensemble.append(name)
         if len(self.bands) != 2 or not 0 < self.bands[0] <= self.bands[1]:
-            raise ValueError(f"bands is {bands}; expected the two wavenumbers at which the middle band starts and ends.")
+            raise ValueError(
+                f"bands is {bands}; expected the two wavenumbers at which the middle band starts and ends."
+            )
 
     def check_members(self, members: int) -> None:
         if members < 2 and self.of_ensemble:
-            raise ValueError(f"{', '.join(self.of_ensemble)} need at least 2 ensemble members; got {members}. Set ensemble_size=.")
+            raise ValueError(
+                f"{', '.join(self.of_ensemble)} need at least 2 ensemble members; got {members}. Set ensemble_size=."
+            )
 
     def physical(self, members: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         self._planes(target)
@@ -78,7 +82,7 @@ class Scorer:
         scale, shift = units.maps(shape[1], target.device)
         x, y, keep = prediction, target, mask
         if target.shape != shape:
-            x, y, keep = x.reshape(-1, *shape), y.reshape(shape), mask if mask is None else mask.reshape(shape)
+            x, y, keep = (x.reshape(-1, *shape), y.reshape(shape), mask if mask is None else mask.reshape(shape))
         columns = {"field": field_stats(x, y, scale, shift, keep, axes)}
         if prediction is not members:
             columns["members"] = field_stats(members.reshape(-1, *shape), y, mask=keep)
@@ -99,7 +103,9 @@ class Scorer:
                 columns |= _user_column(name, value, len(target))
         return columns
 
-    def _ensemble(self, members: Tensor, target: Tensor, scale: Tensor | None, mask: Tensor | None) -> dict[str, Tensor]:
+    def _ensemble(
+        self, members: Tensor, target: Tensor, scale: Tensor | None, mask: Tensor | None
+    ) -> dict[str, Tensor]:
         columns = ensemble_stats(members, target, scale, mask)._asdict()
         covered = columns.pop("levels").cumsum(1)
         columns |= {name: covered[:, level].clone() for name in self.of_ensemble if (level := coverage_level(name))}
@@ -109,7 +115,9 @@ class Scorer:
         given = [1 / n for n in grid] if self.spacing is None else self.spacing
         spacing = torch.as_tensor(given, dtype=torch.float64, device="cpu").flatten()
         if len(spacing) not in (1, len(grid)) or not (spacing > 0).all():
-            raise ValueError(f"spacing is {self.spacing}; expected a positive number, or one for each of {len(grid)} axes.")
+            raise ValueError(
+                f"spacing is {self.spacing}; expected a positive number, or one for each of {len(grid)} axes."
+            )
         return spacing.expand(len(grid))
 
     def measures(self, sums: Sums, members: int, weights: np.ndarray | None = None) -> dict[str, Measure]:

@@ -50,7 +50,9 @@ def schedule(solver: str, n_steps: int, times: Sequence[float] | None, dtype: to
 @functools.lru_cache(8)
 def _schedule(solver: str, n_steps: int, times: tuple[float, ...] | None, real: type) -> Schedule:
     # In the state's precision, which gives the times that flowpde's models see.
-    grid = np.array(times, real) if times is not None else np.arange(n_steps + 1, dtype=real) * (real(1) / real(n_steps))
+    grid = (
+        np.array(times, real) if times is not None else np.arange(n_steps + 1, dtype=real) * (real(1) / real(n_steps))
+    )
     if times is None:
         grid[-1] = 1
     sizes = np.diff(grid)
@@ -59,7 +61,11 @@ def _schedule(solver: str, n_steps: int, times: tuple[float, ...] | None, real: 
     table = TABLES[solver]
     nodes = [sum(row) for row in ((0,), *table[:-1])]
     return tuple(
-        Stage(float(end if node == 1 else start + size * real(node)), tuple(float(size) * a for a in row), row is table[-1])
+        Stage(
+            float(end if node == 1 else start + size * real(node)),
+            tuple(float(size) * a for a in row),
+            row is table[-1],
+        )
         for start, end, size in zip(grid, grid[1:], sizes, strict=False)
         for node, row in zip(nodes, table, strict=True)
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..ops.dispatch import wide
 
 
-def band_sums(error: Tensor, axes: int, edges: tuple[float, float]) -> Tensor:
+def band_sums(error: Tensor, axes: int, edges: tuple[float, ...]) -> Tensor:
     """Split Σe² of `(B, planes, ...)` errors into `(B, planes, 3)` by the wavenumber over the last `axes` axes.
 
     By Parseval's theorem the three add up to Σe².
@@ -21,7 +21,7 @@ def band_sums(error: Tensor, axes: int, edges: tuple[float, float]) -> Tensor:
 
 @functools.lru_cache(4)
 @torch.inference_mode(False)
-def _weights(grid: torch.Size, edges: tuple[float, float], device: torch.device) -> Tensor:
+def _weights(grid: torch.Size, edges: tuple[float, ...], device: torch.device) -> Tensor:
     """`(modes, 3)`: how often each mode of the half spectrum counts in each band."""
     along = [torch.arange(n, device=device) for n in grid]
     along = [torch.minimum(k, n - k) for k, n in zip(along, grid, strict=True)]

@@ -36,8 +36,8 @@ class Tally:
         self.shape = self.shape or shape
         if shape != self.shape:
             raise ValueError(
-                f"the target of batch {truth.number}, of shape {tuple(truth.target.shape)}, differs from earlier ones in "
-                "its channels or its number of axes."
+                f"the target of batch {truth.number}, of shape {tuple(truth.target.shape)}, differs from earlier "
+                "ones in its channels or its number of axes."
             )
         for name, column in columns.items():
             self.ledger.add(name, column)
@@ -50,9 +50,15 @@ class Tally:
         new = {"prediction": members.mean(0), "target": target.to(members.dtype)}
         new |= {"spread": members.std(0)} if len(members) > 1 else {}
         hidden = torch.zeros_like(target, dtype=torch.bool) if truth.mask is None else ~truth.mask
-        error, size = (v.masked_fill(hidden, 0).reshape(len(v), -1).norm(dim=1) for v in (new["prediction"] - target, new["target"]))
+        error, size = (
+            v.masked_fill(hidden, 0).reshape(len(v), -1).norm(dim=1)
+            for v in (new["prediction"] - target, new["target"])
+        )
         new = {name: value.masked_fill(hidden, torch.nan) for name, value in new.items()}
-        new |= {"error": error / size.clamp(min=EPSILON), "index": delivered(torch.tensor(truth.indices), target.device)}
+        new |= {
+            "error": error / size.clamp(min=EPSILON),
+            "index": delivered(torch.tensor(truth.indices), target.device),
+        }
         if not self.worst or self.worst["target"].shape[1:] == target.shape[1:]:
             both = {name: torch.cat([self.worst.get(name, value[:0]), value]) for name, value in new.items()}
             chosen = both["error"].topk(min(self.keep_worst, len(both["error"]))).indices
@@ -89,7 +95,9 @@ def summarise(shares: Sequence[Columns], scorer: Scorer, members: int, average: 
     if members > 1:
         values |= {f"mean_{name}": values[name] for name in measures if name not in scorer.of_ensemble}
         # flowpde's definition: each batch's mean spread over its mean |target|.
-        spread, size, points = (np.bincount(batch, v)[batch] for v in (sums.members.spread, sums.all.target_absolute, sums.all.points))
+        spread, size, points = (
+            np.bincount(batch, v)[batch] for v in (sums.members.spread, sums.all.target_absolute, sums.all.points)
+        )
         terms = spread / np.maximum(size, EPSILON * points.clip(1)) * weights, weights
         measures["sample_spread"] = Measure(weighted_mean, terms, additive=False)
         values["sample_spread"] = measures["sample_spread"].value()
@@ -99,12 +107,20 @@ def summarise(shares: Sequence[Columns], scorer: Scorer, members: int, average: 
     names = scorer.fields or [f"channel {plane}" for plane in range(planes)] * (planes <= MOST_PLANES)
     if len(names) > 1:
         width = planes // len(names)
-        parts = (scorer.measures(Sums(columns, slice(i * width, (i + 1) * width)), members, weights) for i in range(len(names)))
-        report.breakdowns["field"] = {n: {m: v.value() for m, v in part.items()} for n, part in zip(names, parts, strict=True)}
+        parts = (
+            scorer.measures(Sums(columns, slice(i * width, (i + 1) * width)), members, weights)
+            for i in range(len(names))
+        )
+        report.breakdowns["field"] = {
+            n: {m: v.value() for m, v in part.items()} for n, part in zip(names, parts, strict=True)
+        }
     if pooled:
         points = pooled["ranks"].sum() + 0 * columns["l1_error"].sum()  # the zero carries a NaN over
         report.calibration["rank_histogram"] = (pooled["ranks"] / points).tolist()
-        report.calibration |= {"nominal": [i / 10 for i in range(1, 10)], "empirical": (pooled["covered"] / points).tolist()}
+        report.calibration |= {
+            "nominal": [i / 10 for i in range(1, 10)],
+            "empirical": (pooled["covered"] / points).tolist(),
+        }
     if worst:
         chosen = np.argsort(-np.nan_to_num(worst.pop("error"), nan=np.inf), kind="stable")[:keep_worst]
         report.fields = {name: value[chosen] for name, value in worst.items()}

@@ -46,7 +46,9 @@ class Units:
 
 @functools.lru_cache(16)
 @torch.inference_mode(False)
-def _maps(scale: tuple[float, ...], shift: tuple[float, ...], planes: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _maps(
+    scale: tuple[float, ...], shift: tuple[float, ...], planes: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
     both = torch.tensor([scale, shift], dtype=torch.float64, device="cpu").repeat_interleave(planes // len(scale), 1)
     both = both if device.type == "mps" else delivered(both, device)
     return both[0], both[1]
@@ -60,12 +62,16 @@ def units_of(normalizer: Any, fields: Sequence[str] | None, function: Callable[[
         raise ValueError("pass either normalizer= or denormalize=, not both.")
     if hasattr(normalizer, "denormalize_channels"):
         if not fields:
-            raise ValueError("target_fields is required with this normalizer: name the target's fields in channel order.")
+            raise ValueError(
+                "target_fields is required with this normalizer: name the target's fields in channel order."
+            )
         if not is_stock(normalizer, "FieldNormalizer", "denormalize", "denormalize_channels"):
             return Units(function=functools.partial(normalizer.denormalize_channels, fields))
         if unknown := [name for name in fields if name not in normalizer.stats]:
             known = ", ".join(map(repr, normalizer.stats))
-            warnings.warn(f"the normalizer knows {known}, so it leaves {', '.join(map(repr, unknown))} as it is.", stacklevel=4)
+            warnings.warn(
+                f"the normalizer knows {known}, so it leaves {', '.join(map(repr, unknown))} as it is.", stacklevel=4
+            )
         stats = [normalizer.stats.get(name, {"std": 1.0, "mean": 0.0}) for name in fields]
         return Units(tuple(s["std"] for s in stats), tuple(s["mean"] for s in stats))
     if hasattr(normalizer, "inverse_transform"):
@@ -77,8 +83,8 @@ def units_of(normalizer: Any, fields: Sequence[str] | None, function: Callable[[
     if not callable(getattr(normalizer, "mean", callable)) and hasattr(normalizer, "std"):
         return _per_channel(normalizer.mean, normalizer.std)
     raise TypeError(
-        f"normalizer is a {type(normalizer).__name__}; expected flowpde's FieldNormalizer, per-channel mean and std, or "
-        "an object with inverse_transform. Pass a function that maps back to physical units as denormalize=."
+        f"normalizer is a {type(normalizer).__name__}; expected flowpde's FieldNormalizer, per-channel mean and std, "
+        "or an object with inverse_transform. Pass a function that maps back to physical units as denormalize=."
     )
 
 

@@ -58,7 +58,9 @@ class VelocityField(nn.Module):
 def checked(velocity: Any, x: Tensor) -> Tensor:
     """The model's output in the precision of the state. It is never broadcast."""
     if not isinstance(velocity, Tensor):
-        raise TypeError(f"the model returned a {type(velocity).__name__}; expected a tensor. See VelocityField's call=.")
+        raise TypeError(
+            f"the model returned a {type(velocity).__name__}; expected a tensor. See VelocityField's call=."
+        )
     if velocity.shape != x.shape:
         raise ValueError(f"the model returned shape {tuple(velocity.shape)} for a state of shape {tuple(x.shape)}.")
     return velocity if velocity.dtype is x.dtype and velocity.is_cpu and x.is_cpu else velocity.to(x)

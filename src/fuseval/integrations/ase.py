@@ -38,7 +38,17 @@ class CalculatorEvaluator(AtomisticEvaluator):
             if all(label is None for label in groups):
                 raise KeyError(f"no structure has {key!r} in its info.")
         loader = _Labelled(images, keys or {})
-        super().__init__(calculator, loader, targets, metrics, device="cpu", convention=_CALCULATOR, groups=groups, tune=False, **options)
+        super().__init__(
+            calculator,
+            loader,
+            targets,
+            metrics,
+            device="cpu",
+            convention=_CALCULATOR,
+            groups=groups,
+            tune=False,
+            **options,
+        )
 
 
 @dataclass
@@ -57,8 +67,14 @@ class _Labelled:
             try:
                 labels = read(atoms, values, choose_names(values, "reference", self.keys))
             except ValueError as error:
-                raise ValueError(f"structure {number}: {error}{'; choose with keys=' * isinstance(error, Ambiguous)}.") from None
-            yield {"atoms": atoms, "cell": torch.tensor(atoms.cell.array)[None]} | composition([atoms]) | stacked([atoms], [labels])
+                raise ValueError(
+                    f"structure {number}: {error}{'; choose with keys=' * isinstance(error, Ambiguous)}."
+                ) from None
+            yield (
+                {"atoms": atoms, "cell": torch.tensor(atoms.cell.array)[None]}
+                | composition([atoms])
+                | stacked([atoms], [labels])
+            )
 
     @property
     def dataset(self) -> list[dict[str, Any]]:

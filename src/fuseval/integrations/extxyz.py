@@ -48,23 +48,29 @@ class Pairing:
 
     def __iter__(self) -> Iterator[tuple[Any, dict[str, np.ndarray], dict[str, np.ndarray]]]:
         first = frames(self.reference)
-        pairs = ((atoms, atoms) for atoms in first) if self.prediction is None else itertools.zip_longest(first, frames(self.prediction))
+        pairs = (
+            ((atoms, atoms) for atoms in first)
+            if self.prediction is None
+            else itertools.zip_longest(first, frames(self.prediction))
+        )
         known: dict[Any, tuple[Names, Names]] = {}
         for number, (atoms, other) in enumerate(pairs):
             if atoms is None or other is None:
-                raise ValueError(f"{self.reference if atoms is None else self.prediction} ends before frame {number}, which the other file has")
+                shorter = self.reference if atoms is None else self.prediction
+                raise ValueError(f"{shorter} ends before frame {number}, which the other file has")
             values = values_of(atoms), values_of(other)
             try:
                 if other is not atoms:
                     _require_same(atoms, other)
                 if (keys := (tuple(values[0]), tuple(values[1]))) not in known:
                     known[keys] = self._names(*values, number)
-                labels, predictions = read(atoms, values[0], known[keys][0]), read(other, values[1], known[keys][1])
+                labels, predictions = (read(atoms, values[0], known[keys][0]), read(other, values[1], known[keys][1]))
             except Ambiguous as error:
-                raise ValueError(f"frame {number}: {error}; choose with --{'ref' if error.side == 'reference' else 'pred'}-{error.target}") from None
+                side = "ref" if error.side == "reference" else "pred"
+                raise ValueError(f"frame {number}: {error}; choose with --{side}-{error.target}") from None
             except ValueError as error:
                 raise ValueError(f"frame {number}: {error}") from None
-            yield atoms, {target: value for target, value in labels.items() if target in predictions}, predictions
+            yield (atoms, {target: value for target, value in labels.items() if target in predictions}, predictions)
 
     def _names(self, first: Mapping[str, Any], second: Mapping[str, Any], number: int) -> tuple[Names, Names]:
         ours, theirs, shared = self.given["reference"], self.given["prediction"], self.prediction is None
@@ -85,13 +91,17 @@ class Pairing:
         for side, names in self.given.items():
             for target, key in names.items():
                 if (side, target) not in self.used:
-                    raise ValueError(f"no frame pairs the {side} {target} {key!r} with a counterpart; the frames have {found}")
+                    raise ValueError(
+                        f"no frame pairs the {side} {target} {key!r} with a counterpart; the frames have {found}"
+                    )
         targets = [target for target in ("energy", "forces", "stress") if ("reference", target) in self.used]
         if not targets:
             raise ValueError(f"no quantity has both a reference and a prediction; the frames have {found}")
         for target in targets:
             if target in self.unpredicted:
-                raise ValueError(f"frame {self.unpredicted[target]} has a reference {target} but no prediction, unlike other frames")
+                raise ValueError(
+                    f"frame {self.unpredicted[target]} has a reference {target} but no prediction, unlike other frames"
+                )
         return targets
 
 
@@ -102,7 +112,10 @@ def _require_same(atoms: Any, other: Any) -> None:
     if a["numbers"].tobytes() != b["numbers"].tobytes():
         atom = np.flatnonzero(a["numbers"] != b["numbers"])[0]
         raise ValueError(f"the elements differ: atom {atom} is {atoms[atom].symbol} and {other[atom].symbol}")
-    if a["positions"].tobytes() == b["positions"].tobytes() or abs(gaps := a["positions"] - b["positions"]).max() <= _SAME_POSITION:
+    if (
+        a["positions"].tobytes() == b["positions"].tobytes()
+        or abs(gaps := a["positions"] - b["positions"]).max() <= _SAME_POSITION
+    ):
         return
     if atoms.pbc.any():  # one file may have wrapped its atoms into the cell
         cell = atoms.cell.complete().array

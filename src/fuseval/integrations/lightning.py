@@ -64,7 +64,7 @@ class ValidationCallback(pl.Callback):
 
     def _score(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         averages = [getattr(averager, "_average_model", None) for averager in _averagers(trainer)]
-        weights = trainer.global_step, [int(average.n_averaged) for average in averages if average is not None]
+        weights = (trainer.global_step, [int(average.n_averaged) for average in averages if average is not None])
         if weights == self._scored:
             return
         if not isinstance(self.evaluator, Evaluator):

@@ -8,12 +8,4 @@ from .error_stats import error_stats
 from .field_stats import field_stats
 from .rk_stage import rk_stage
 
-__all__ = [
-    "atomization",
-    "backend",
-    "denormalize",
-    "ensemble_stats",
-    "error_stats",
-    "field_stats",
-    "rk_stage",
-]
+__all__ = ["atomization", "backend", "denormalize", "ensemble_stats", "error_stats", "field_stats", "rk_stage"]

@@ -29,7 +29,12 @@ def stepper(x: Tensor) -> Callable[[Tensor, Sequence[Tensor], Sequence[float]], 
 
     def step(x: Tensor, slopes: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
         for slope in slopes:
-            if type(slope) is not Tensor or slope.layout is not torch.strided or not slope.is_contiguous() or slope.is_neg():
+            if (
+                type(slope) is not Tensor
+                or slope.layout is not torch.strided
+                or not slope.is_contiguous()
+                or slope.is_neg()
+            ):
                 return rk_stage(x, slopes, weights)
         return kernel(x, slopes, weights)
 

@@ -38,7 +38,10 @@ def _fields(report: Report, figure: Any) -> None:
         both = np.ma.masked_invalid([values["target"], values["prediction"]]).compressed()
         reach = np.ma.masked_invalid(abs(values["error"])).filled(0).max() or 1
         shared = {"vmin": both.min(), "vmax": both.max()} if both.size else {}
-        styles = {"error": {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}, "spread": {"cmap": "magma"}}
+        styles: dict[str, Any] = {
+            "error": {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach},
+            "spread": {"cmap": "magma"},
+        }
         for name, axis in zip(names, axes, strict=True):
             value = values[name]
             image = axis.imshow(value[len(value) // 2] if value.ndim == 3 else value, **styles.get(name, shared))
@@ -49,7 +52,9 @@ def _fields(report: Report, figure: Any) -> None:
 
 def _parity(report: Report, figure: Any) -> None:
     """Points while they can be told apart, and their density beyond that."""
-    for axis, (target, pair) in zip(figure.subplots(1, len(report.pairs), squeeze=False)[0], report.pairs.items(), strict=True):
+    for axis, (target, pair) in zip(
+        figure.subplots(1, len(report.pairs), squeeze=False)[0], report.pairs.items(), strict=True
+    ):
         finite = np.isfinite(pair).all(0)
         prediction, label = (np.asarray(values[finite], float) for values in pair)
         low, high = (min(label.min(), prediction.min()), max(label.max(), prediction.max())) if finite.any() else (0, 1)
@@ -90,9 +95,19 @@ def _errors(report: Report, figure: Any) -> None:
 
 # kind: how to draw it, the attribute that it needs, its height in inches, and how to get that attribute
 _KINDS: dict[str, tuple[Callable[[Report, Any], None], str, Callable[[Report], float], str]] = {
-    "fields": (_fields, "fields", lambda r: 2.3 * len(r.fields["index"]), "whole fields: pass keep_worst=3 to FlowEvaluator"),
+    "fields": (
+        _fields,
+        "fields",
+        lambda r: 2.3 * len(r.fields["index"]),
+        "whole fields: pass keep_worst=3 to FlowEvaluator",
+    ),
     "parity": (_parity, "pairs", lambda r: 3.8, "the pairs: pass keep_pairs=True to AtomisticEvaluator"),
-    "calibration": (_calibration, "calibration", lambda r: 3.0, "an ensemble metric, such as 'crps', among the metrics"),
+    "calibration": (
+        _calibration,
+        "calibration",
+        lambda r: 3.0,
+        "an ensemble metric, such as 'crps', among the metrics",
+    ),
     "errors": (_errors, "per_sample", lambda r: 2.6, "a metric that has a value per sample"),
 }
 
@@ -105,7 +120,9 @@ def report_figure(report: Report, kind: str | None, path: Path) -> Figure:
         raise ValueError(f"this plot needs {_KINDS[kind or 'errors'][3]}.")
     heights = [_KINDS[name][2](report) for name in kinds]
     figure = Figure((_WIDTH, sum(heights)), layout="constrained")
-    for name, part in zip(kinds, figure.subfigures(len(kinds), squeeze=False, height_ratios=heights)[:, 0], strict=True):
+    for name, part in zip(
+        kinds, figure.subfigures(len(kinds), squeeze=False, height_ratios=heights)[:, 0], strict=True
+    ):
         _KINDS[name][0](report, part)
     if kinds == ["errors"] and kind is None:
         figure.suptitle(f"To see more, keep {_KINDS['parity' if report.counts else 'fields'][3]}.", **_TEXT)

@@ -90,12 +90,16 @@ class Report(Tabular):
 
     def tables(self) -> list[Table]:
         errors = {name: None if math.isnan(e) else float(f"{e:.2g}") for name, e in self.standard_errors.items()}
-        tables: list[Table] = [[("metric", "value", "std. error"), *((n, self.metrics[n], e) for n, e in errors.items())]]
+        tables: list[Table] = [
+            [("metric", "value", "std. error"), *((n, self.metrics[n], e) for n, e in errors.items())]
+        ]
         for kind, parts in self.breakdowns.items():
             names = [name for name in self.measures if any(name in part for part in parts.values())]
             tables.append([(kind, *names), *((label, *map(part.get, names)) for label, part in parts.items())])
         if self.counts:
-            tables.append([("labels", "scored", "skipped"), *((t, c["scored"], c["skipped"]) for t, c in self.counts.items())])
+            tables.append(
+                [("labels", "scored", "skipped"), *((t, c["scored"], c["skipped"]) for t, c in self.counts.items())]
+            )
         if self.residual_energies:
             tables.append([("element", "residual energy"), *self.residual_energies.items()])
         if self.per_sample:
@@ -153,7 +157,10 @@ class Comparison(Tabular, dict[str, Difference]):
     """The paired difference in each metric that two reports share."""
 
     def tables(self) -> list[Table]:
-        verdicts = {name: ("lower" if row.high < 0 else "higher") if row.significant else "unclear" for name, row in self.items()}
+        verdicts = {
+            name: ("lower" if row.high < 0 else "higher") if row.significant else "unclear"
+            for name, row in self.items()
+        }
         return [[("metric", *Difference._fields, "this one is"), *((n, *row, verdicts[n]) for n, row in self.items())]]
 
 

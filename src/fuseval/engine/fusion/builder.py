@@ -71,7 +71,7 @@ class Builder:
         else:
             (rows, region, model, output), shape = self.computed[node], _shape(node)
             if model is not None:
-                cells, output = rows.cells_of(model, shape).reshape(rows.outer(shape), -1), region.output(shape)
+                cells, output = (rows.cells_of(model, shape).reshape(rows.outer(shape), -1), region.output(shape))
                 region.instructions.append(Instruction(Opcode.write, cells[:, :0], cells, tensor=output))
             region.node = region.node or self.graph.call_function(list)  # filled in by `finish`
             value = self.graph.call_function(operator.getitem, (region.node, output))
@@ -109,7 +109,9 @@ class Builder:
             results = [user for user in node.users if "slot" not in node.meta] or [node]
             before = [_shape(source) for source in node.all_input_nodes]
             after = [_shape(result) for result in results]
-            if any(rows.axis(shape) is None for shape in after) or (name != "expand" and None in map(rows.axis, before)):
+            if any(rows.axis(shape) is None for shape in after) or (
+                name != "expand" and None in map(rows.axis, before)
+            ):
                 raise Unfusable
             if name in ("reshape", "view", "expand", "slice_backward", "select_backward"):
                 args[1] = rows.shrunk(after[0])
@@ -123,10 +125,10 @@ class Builder:
     def _read(self, node: fx.Node, rows: Rows, shape: tuple[int, ...]) -> Tensor:
         source, index, outer = node, None, rows.outer(shape)
         if _is_view(node) and (_name(node) == "embedding" or (_name(node) == "index_select" and node.args[1] == 0)):
-            table, picks = node.args[0], node.args[1 if _name(node) == "embedding" else 2]
+            table, picks = node.all_input_nodes
             if _picks_rows(picks, rows):
-                source, index = table, picks  # type: ignore[assignment]
-        whole, picked = self.tensor(source), index and self.tensor(index)
+                source, index = table, picks
+        whole, picked = self.tensor(source), None if index is None else self.tensor(index)
         details = {"tensor": rows.region.input(whole), "index": rows.region.input(picked) if picked else -1}
         width = math.prod(shape) // rows.count // outer
         return rows.emit(Opcode.read, shape, np.empty((outer, 0), int), width, depth=_shape(source)[0], **details)
@@ -134,16 +136,16 @@ class Builder:
     def absorb(self, node: fx.Node) -> bool:
         """Compute the node in a row program, if it can be."""
         name = _name(node)
-        rule = _RULES.get(name, Builder._elementwise if name in FORMULAS else None)
+        rule: Any = _RULES.get(name, Builder._elementwise if name in FORMULAS else None)
         for rows in self.spaces if rule else ():
             with contextlib.suppress(Unfusable):
                 shape = _shape(node)
                 if node.meta["slot"].dtype == torch.bool and name not in COMPARISONS:
                     return False
                 if name == "index_add":
-                    self.computed[node] = self._scatter(rows, shape, *node.args, **node.kwargs)
+                    self.computed[node] = rule(self, rows, shape, *node.args, **node.kwargs)
                 elif rows.axis(shape) is not None:
-                    model = rule(self, node, rows, shape, *node.args, **node.kwargs)  # type: ignore[misc]
+                    model = rule(self, node, rows, shape, *node.args, **node.kwargs)
                     self.computed[node] = Computed(rows, rows.region, model)
                 else:
                     continue
@@ -153,7 +155,11 @@ class Builder:
     def _elementwise(self, node: fx.Node, rows: Rows, shape: tuple[int, ...], /, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.keys() - {"alpha", "min", "max"} or not isinstance(args[0], fx.Node):
             raise Unfusable
-        operands, options = fx.map_arg((args, kwargs), lambda source: Cells(rows, shape, self.model(source, rows)))  # type: ignore[misc]
+
+        def operand(value: Any) -> Any:
+            return Cells(rows, shape, self.model(value, rows)) if isinstance(value, fx.Node) else value
+
+        operands, options = list(map(operand, args)), {name: operand(value) for name, value in kwargs.items()}
         if _name(node) == "mul" and isinstance(operands[1], Cells):
             self.factors[node] = operands[0].model, operands[1].model
         return FORMULAS[_name(node)](*operands, **options).model.expand(rows.shrunk(shape))
@@ -169,13 +175,29 @@ class Builder:
         if not axes or rows.axis(whole) in (None, *axes):
             raise Unfusable
         last = tuple(range(-len(axes), 0))
-        return self._dot(rows, shape, *(v.expand(rows.shrunk(whole)).movedim(axes, last).reshape(*rows.shrunk(shape), -1) for v in factors))
+        return self._dot(
+            rows,
+            shape,
+            *(v.expand(rows.shrunk(whole)).movedim(axes, last).reshape(*rows.shrunk(shape), -1) for v in factors),
+        )
 
-    def _sum(self, _: fx.Node, rows: Rows, shape: tuple[int, ...], x: fx.Node, axes: Any = None, *__: Any, **___: Any) -> Tensor:
+    def _sum(
+        self, _: fx.Node, rows: Rows, shape: tuple[int, ...], x: fx.Node, axes: Any = None, *__: Any, **___: Any
+    ) -> Tensor:
         factors = self.factors.get(x) if x in self.computed and self.computed[x].rows is rows else None
         return self._reduce(rows, shape, x, axes, factors or (self.model(x, rows), rows.splat(1.0, ())))
 
-    def _norm(self, _: fx.Node, rows: Rows, shape: tuple[int, ...], x: fx.Node, order: float = 2, axes: Any = None, *__: Any, **___: Any) -> Tensor:
+    def _norm(
+        self,
+        _: fx.Node,
+        rows: Rows,
+        shape: tuple[int, ...],
+        x: fx.Node,
+        order: float = 2,
+        axes: Any = None,
+        *__: Any,
+        **___: Any,
+    ) -> Tensor:
         if order != 2:
             raise Unfusable
         return Cells(rows, shape, self._reduce(rows, shape, x, axes, [self.model(x, rows)] * 2)).of(Opcode.root).model
@@ -185,22 +207,40 @@ class Builder:
             raise Unfusable
         return self._dot(rows, shape, self.model(a, rows).unsqueeze(-2), self.model(b, rows).mT.unsqueeze(-3))
 
-    def _linear(self, _: fx.Node, rows: Rows, shape: tuple[int, ...], x: fx.Node, packed: fx.Node, bias: Any, width: int, *__: Any) -> Tensor:
+    def _linear(
+        self,
+        _: fx.Node,
+        rows: Rows,
+        shape: tuple[int, ...],
+        x: fx.Node,
+        packed: fx.Node,
+        bias: Any,
+        width: int,
+        *__: Any,
+    ) -> Tensor:
         if rows.axis(shape) != 0 or rows.axis(_shape(x)) != 0:
             raise Unfusable
         operands = rows.cells_of(self.model(x, rows), _shape(x)).reshape(-1, depth := _shape(x)[1])
         matrix = self.tensor(packed)
-        out = Cells(rows, shape, rows.emit(Opcode.product, shape, operands, width, depth=depth, tensor=rows.region.input(matrix)))
+        out = Cells(
+            rows,
+            shape,
+            rows.emit(Opcode.product, shape, operands, width, depth=depth, tensor=rows.region.input(matrix)),
+        )
         return (out if bias is None else out + Cells(rows, shape, self.model(bias, rows))).model
 
-    def _scatter(self, rows: Rows, shape: tuple[int, ...], base: Any, axis: int, index: Any, values: Any, alpha: float = 1) -> Computed:
+    def _scatter(
+        self, rows: Rows, shape: tuple[int, ...], base: Any, axis: int, index: Any, values: Any, alpha: float = 1
+    ) -> Computed:
         if axis != 0 or not _picks_rows(index, rows) or rows.axis(each := _shape(values)) != 0 or _shape(base) != shape:
             raise Unfusable
         cells = rows.cells_of((Cells(rows, each, self.model(values, rows)) * alpha).model, each).reshape(1, -1)
         start, picks = base.meta["fill"] if "fill" in base.meta else self.tensor(base), self.tensor(index)
         region = rows.region
         output = region.output(shape, start)
-        region.instructions.append(Instruction(Opcode.accumulate, cells[:, :0], cells, shape[0], output, region.input(picks)))
+        region.instructions.append(
+            Instruction(Opcode.accumulate, cells[:, :0], cells, shape[0], output, region.input(picks))
+        )
         return Computed(rows, region, None, output)
 
     def finish(self, results: Any) -> fx.Graph:

@@ -54,9 +54,12 @@ class Rows:
 
     def cells_of(self, model: Tensor, shape: Sequence[int], depth: int | None = None) -> np.ndarray:
         """`(cells, depth)`: what one row of a result of `shape` takes from `model`, which may have a last axis more."""
-        extent = [*self.shrunk(shape), *[depth] * (depth is not None)]
+        extent = [*self.shrunk(shape), *([depth] if depth else [])]
         first, second = model.expand(extent).reshape(self.outer(shape), 2, -1).numpy().transpose(1, 0, 2)
-        if first.size > 8 * MOST_CELLS or not np.where(first > 0, (second == first + 1) & (first % 2 == 0), second == first).all():
+        if (
+            first.size > 8 * MOST_CELLS
+            or not np.where(first > 0, (second == first + 1) & (first % 2 == 0), second == first).all()
+        ):
             raise Unfusable  # it would take values from other rows
         return np.where(first > 0, first // 2, -first).reshape(-1, depth or 1)
 
@@ -68,7 +71,9 @@ class Rows:
         first = 2 * cells.reshape(self.outer(shape), 1, -1)
         return torch.from_numpy(np.hstack([first, first + 1]).reshape(self.shrunk(shape)))
 
-    def emit(self, opcode: Opcode, shape: Sequence[int], operands: np.ndarray, width: int = 1, **details: Any) -> Tensor:
+    def emit(
+        self, opcode: Opcode, shape: Sequence[int], operands: np.ndarray, width: int = 1, **details: Any
+    ) -> Tensor:
         """Add an instruction with `width` results for each row of `operands`, and return their model."""
         results = self.new(len(operands) * width).reshape(-1, width)
         self.region.instructions.append(Instruction(opcode, results, operands, **details))
@@ -95,7 +100,9 @@ class Cells:
 
     def apply(self, opcode: Opcode, *operands: "Cells | float") -> "Cells":
         rows = self.rows
-        models = [v.model if isinstance(v, Cells) else rows.splat(float(v), ()) if v else torch.tensor(0) for v in operands]
+        models = [
+            v.model if isinstance(v, Cells) else rows.splat(float(v), ()) if v else torch.tensor(0) for v in operands
+        ]
         cells = np.hstack([rows.cells_of(model, self.shape) for model in models])
         if opcode == Opcode.add and not cells.all(1).any():  # gradients of slices are padded with zeros, and added
             return Cells(rows, self.shape, sum(m.expand(rows.shrunk(self.shape)) for m in models))  # type: ignore[arg-type]

@@ -68,7 +68,9 @@ FORMULAS: dict[str, Callable[..., Cells]] = {
     "silu": lambda x: x / ((x * -1).of(Opcode.exp) + 1),
     "silu_backward": _silu_backward,
     "softplus": _softplus,
-    "softplus_backward": lambda gradient, x, beta, threshold: (x * beta > threshold).choose(gradient, gradient * _sigmoid(x * beta)),
+    "softplus_backward": lambda gradient, x, beta, threshold: (x * beta > threshold).choose(
+        gradient, gradient * _sigmoid(x * beta)
+    ),
 }
 COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq"})  # the only ones whose result may be boolean
 

@@ -40,7 +40,8 @@ class Kernel:
 
     def __init__(self, region: Region, cells: int, instructions: list[Instruction], slots: int) -> None:
         self.rows, self.cells, self.slots = region.rows, cells, slots
-        zero = Instruction(Opcode.splat, *np.hsplit(np.zeros((1, 1), int), [1]), tensor=region.input(0.0), places=np.zeros(1, int))
+        first = np.zeros((1, 1), int)
+        zero = Instruction(Opcode.splat, first, first[:, :0], tensor=region.input(0.0), places=first[0])
         self.code = torch.from_numpy(np.concatenate([i.encoded() for i in [zero, *instructions]]).astype(np.int32))
         used = {number for i in [zero, *instructions] for number in (i.tensor, i.index)}
         self.template: list[Any] = [None] * len(region.tensors)

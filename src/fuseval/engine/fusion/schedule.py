@@ -59,12 +59,20 @@ class Schedule:
             if home is not self.region and not self.cheap[number]:
                 new = absent[self.slot[absent] < 0]
                 self.slot[new], self.slots = self.slots + np.arange(len(new)), self.slots + len(new)
-                self._emit(Instruction(Opcode.restore, absent[:, None], absent[:, None][:, :0], places=self.slot[absent]))
+                self._emit(
+                    Instruction(Opcode.restore, absent[:, None], absent[:, None][:, :0], places=self.slot[absent])
+                )
                 continue
             # A read's rows are positions in its tensor, so it can't be cut.
-            rows = np.arange(len(instruction.results)) if instruction.opcode == Opcode.read else np.unique(self.row[absent])
+            rows = (
+                np.arange(len(instruction.results))
+                if instruction.opcode == Opcode.read
+                else np.unique(self.row[absent])
+            )
             step = _SLICE // instruction.operands.shape[1] + 1 if instruction.operands.size else len(rows)
-            tensor, index = (i if i < 0 else self.region.input(home.tensors[i]) for i in (instruction.tensor, instruction.index))
+            tensor, index = (
+                i if i < 0 else self.region.input(home.tensors[i]) for i in (instruction.tensor, instruction.index)
+            )
             for some in np.split(rows, range(step, len(rows), step)):
                 results, operands = instruction.results[some], instruction.operands[some]
                 self._need(operands)

@@ -11,7 +11,9 @@ def kernel(out, x, scale, shift, size, channels, points, BLOCK: tl.constexpr):
     at = positions(tl.program_id(0), BLOCK)
     inside = at < size
     channel = at // points % channels
-    tl.store(out + at, read(x + at, inside) * read(scale + channel, inside) + read(shift + channel, inside), mask=inside)
+    tl.store(
+        out + at, read(x + at, inside) * read(scale + channel, inside) + read(shift + channel, inside), mask=inside
+    )
 
 
 def launch(out: Tensor, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

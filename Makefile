@@ -1,0 +1,83 @@
+PYTHON ?= python3
+# Point BIN at an environment that has everything to work without a network, as in `make gpu-check BIN=...`.
+BIN ?= .venv/bin
+READY := $(if $(filter .venv/bin,$(BIN)),.venv/.built)
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
+RUN ?= build/bench.json
+$(shell mkdir -p build)
+QUICK := not (poisson or batch or mlp-ensemble or nequip or ani or fno or resnet or 256x256)
+
+.PHONY: demo test lint bench bench-check bench-smoke bench-publish gpu-check sanitize test-integrations dist
+
+demo: $(READY)
+	$(BIN)/fuseval demo
+
+test: $(READY)
+	$(BIN)/python -m pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.installed: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q $$(grep '^torch==' $<)
+	.venv/bin/pip install -q -r $<
+	touch $@
+
+.venv/.built: .venv/.installed $(NATIVE)
+	.venv/bin/pip install -q --no-build-isolation --no-deps -C build-dir=build/dev -e .
+	.venv/bin/fuseval info --require cpp
+	touch $@
+
+bench: $(READY)
+	$(BIN)/python -m pytest -q benchmarks --compiled --benchmark-autosave --benchmark-json $(RUN)
+
+bench-publish: $(READY)
+	$(BIN)/python benchmarks/results.py publish $(RUN)
+
+bench-check: $(READY)
+	$(BIN)/python -m pytest -q benchmarks -k '$(QUICK)' --seconds 2 --benchmark-quiet --benchmark-json build/check.json
+	$(BIN)/python benchmarks/results.py check build/check.json
+
+bench-smoke: $(READY)
+	$(BIN)/python -m pytest -q benchmarks -k '$(QUICK)' --benchmark-disable
+
+gpu-check: $(READY)
+	$(BIN)/fuseval info --require triton > gpu-check.txt
+	$(BIN)/python -m pytest -q -m gpu >> gpu-check.txt 2>&1; status=$$?; \
+	$(BIN)/python -m pytest -q benchmarks -k 'not (batch or command)' --device cuda --seconds 1 --benchmark-quiet \
+		--benchmark-json build/gpu.json >> gpu-check.txt 2>&1 || status=1; \
+	$(BIN)/python benchmarks/results.py show build/gpu.json >> gpu-check.txt; \
+	tail -n 70 gpu-check.txt; exit $$status
+
+# The instrumented build goes to a folder of its own, which comes before the editable one on the path.
+sanitize: $(READY)
+	rm -rf build/sanitized
+	$(BIN)/pip install -q --no-build-isolation --no-deps --target build/sanitized -C build-dir=build/sanitize \
+		-C cmake.define.FUSEVAL_SANITIZE=ON -C cmake.define.FUSEVAL_CUDA=OFF .
+	export PYTHONPATH=build/sanitized:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
+		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0; \
+	$(BIN)/python -S -c 'import fuseval._C as c; assert "sanitized" in c.__file__' && \
+	for capability in avx512 avx2 default; do \
+		ATEN_CPU_CAPABILITY=$$capability $(BIN)/python -S -m pytest -q -s -m 'not triton' -k 'not (torch or billion)' \
+			tests/ops/test_fields.py tests/ops/test_atoms.py tests/ops/test_layers.py tests/engine/test_fusion.py || exit 1; \
+	done
+
+# MACE pins an old e3nn, and torchcfm's torchvision needs a torch to match, so each set has an environment.
+PACKAGES_mace := torch==2.13.0 mace-torch==0.3.17
+PACKAGES_e3nn := torch==2.14.1 sevenn==0.13.0 nequip==0.19.1 neuraloperator==2.0.0 torchcfm==1.0.7
+
+.venv-%/.installed:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q $(PACKAGES_$*) pytest hypothesis
+	touch $@
+
+test-integrations: .venv-mace/.installed .venv-e3nn/.installed
+	for environment in $(^D); do \
+		$$environment/bin/pip install -q . && $$environment/bin/python -m pytest -q -rs tests/frameworks || exit 1; \
+	done
+
+dist: $(READY)
+	$(BIN)/python -m build

@@ -1,0 +1,92 @@
+"""What to do with a saved pytest-benchmark run.
+
+python benchmarks/results.py show RUN.json      print its table
+python benchmarks/results.py check RUN.json     fail if a ratio fell below benchmarks/ratios.json
+python benchmarks/results.py publish RUN.json   rewrite that file, the docs' table and the README's chart
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from fuseval.report.tables import as_text
+
+HERE = Path(__file__).parent
+LEAST = 0.6  # of the recorded ratio; noise takes up to a quarter
+
+
+def load(path):
+    run = json.loads(Path(path).read_text())
+    name = re.compile(r"test_(\w+)(?:\[(.*)\])?")
+    rows = {" ".join(filter(None, name.fullmatch(b["name"]).groups())): b["extra_info"] for b in run["benchmarks"]}
+    return run["machine_info"]["setting"], rows
+
+
+def check(path):
+    recorded, rows = json.loads((HERE / "ratios.json").read_text()), load(path)[1]
+    now = {name: row["ratios"]["reference"] for name, row in rows.items() if name in recorded}
+    dropped = [name for name in now if now[name] < LEAST * recorded[name]]
+    lines = [
+        (name, recorded[name], round(ratio, 2), "DROPPED" if name in dropped else "ok") for name, ratio in now.items()
+    ]
+    print(as_text([("speed-up over the baseline", "recorded", "now", ""), *lines]))
+    return bool(dropped) or not now
+
+
+def duration(seconds):
+    return next(
+        f"{seconds * factor:.3g} {unit}"
+        for unit, factor in (("s", 1), ("ms", 1e3), ("µs", 1e6))
+        if seconds * factor >= 1
+    )
+
+
+def table(path):
+    setting, rows = load(path)
+    lines = [
+        f"Measured on {setting}.",
+        "",
+        "| benchmark | fuseval | vs reference | vs compiled | first call | vs one read |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
+    for name, row in rows.items():
+        cells = [f"{row['ratios'][side]:.1f}×" if side in row["ratios"] else "" for side in ("reference", "compiled")]
+        first = duration(row["first_call"]) if name.startswith(("call", "opt_in")) else ""
+        slower = f"{1 / row['ratios']['read']:.1f}× the time" if "read" in row["ratios"] else ""
+        lines.append(f"| {' | '.join([name, duration(row['seconds']), *cells, first, slower])} |")
+    return "\n".join(lines)
+
+
+def publish(path):
+    setting, rows = load(path)
+    ratios = {name: round(row["ratios"]["reference"], 2) for name, row in rows.items()}
+    (HERE / "ratios.json").write_text(json.dumps(ratios, indent=2) + "\n")
+    page = HERE.parent / "docs" / "performance.md"
+    page.write_text(
+        re.sub(r"(?s)(<!-- table -->\n).*(<!-- end -->)", lambda m: f"{m[1]}{table(path)}\n{m[2]}", page.read_text())
+    )
+    chart({name.removeprefix("call "): row["ratios"] for name, row in rows.items() if name.startswith("call")}, setting)
+
+
+def chart(calls, setting):
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 3.8), layout="constrained")
+    axis = figure.subplots()
+    for offset, side, text in (
+        (-0.2, "reference", "the reference"),
+        (0.2, "compiled", "the reference with torch.compile"),
+    ):
+        shown = {position + offset: ratios[side] for position, ratios in enumerate(calls.values()) if side in ratios}
+        axis.bar_label(axis.bar(list(shown), list(shown.values()), 0.4, label=f"over {text}"), fmt="%.1f", fontsize=7)
+    axis.axhline(1, color="0.3", linewidth=0.7)
+    axis.set_xticks(range(len(calls)), list(calls), rotation=35, ha="right")
+    axis.set(ylabel="speed-up of a validation call", title=setting)
+    axis.spines[["top", "right"]].set_visible(False)
+    axis.legend(frameon=False)
+    figure.savefig(HERE.parent / "docs" / "speed.png", dpi=110)
+
+
+if __name__ == "__main__":
+    sys.exit({"show": lambda path: print(table(path)), "check": check, "publish": publish}[sys.argv[1]](sys.argv[2]))

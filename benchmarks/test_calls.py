@@ -1,0 +1,81 @@
+"""A whole repeated validation call against the reference's."""
+
+import copy
+
+import ase.io
+import flowpde.trainers
+import pytest
+import workloads
+import xnn.common.benchmark as xnn
+
+import fuseval
+from fuseval.cli.main import main
+
+OPT_IN = {
+    "burgers": {"precision": "bf16"},
+    "poisson": {"precision": "bf16"},
+    "unet": {"precision": "bf16"},
+    "schnet": {"compile": True},
+    "painn": {"compile": True},
+}
+
+
+def flow_sides(name, device, compiled, **engine):
+    objective, loader, options = workloads.flow(name, device)
+    faster = copy.deepcopy(objective)
+    faster.flow.model = compiled(faster.flow.model) if compiled else faster.flow.model
+    return fuseval.FlowEvaluator(objective, loader, **options, **engine), {
+        "reference": flowpde.trainers.FlowEvaluator(objective, loader, **options),
+        "compiled": compiled and flowpde.trainers.FlowEvaluator(faster, loader, **options),
+    }
+
+
+def potential_sides(name, device, compiled, **engine):
+    model, loader, targets = workloads.potential(name, device)
+    faster = compiled and compiled(workloads.potential(name, device)[0], dynamic=True)
+
+    def reference(model):
+        return model and (lambda: xnn.score(xnn.collect_predictions(model, loader, device, targets), ["mae", "rmse"]))
+
+    ours = fuseval.AtomisticEvaluator(model, loader, targets, **engine)
+    return ours, {"reference": reference(model), "compiled": reference(faster)}
+
+
+def sides(name, *arguments, **engine):
+    return (flow_sides if name in workloads.FLOWS else potential_sides)(name, *arguments, **engine)
+
+
+@pytest.mark.parametrize("name", [*workloads.FLOWS, *workloads.POTENTIALS])
+def test_call(race, device, compiled, name):
+    ours, baselines = sides(name, device, compiled)
+    race(ours, **baselines)
+
+
+@pytest.mark.parametrize("name", OPT_IN)
+def test_opt_in(race, device, compiled, name):
+    if not compiled:
+        pytest.skip("needs --compiled")
+    ours, baselines = sides(name, device, None, **OPT_IN[name])
+    race(ours, **baselines)
+
+
+@pytest.mark.parametrize("name", ["mlp", "mlp-ensemble", "burgers", "poisson", "unet", "schnet", "painn"])
+def test_cuda_graphs(race, device, name):
+    if device.type != "cuda":
+        pytest.skip("needs --device cuda")
+    ours, baselines = sides(name, device, None, graphs=True, **{} if name in workloads.FLOWS else {"cache": True})
+    race(ours, **baselines)
+
+
+def test_score_command(race, tmp_path, capsys):
+    """The baseline only reads the two files."""
+    images = [
+        ase.Atoms(
+            s["atomic_numbers"], s["pos"], info={"energy": s["energy"], "config_type": f"kind{len(s['pos']) % 3}"}
+        )
+        for s in workloads.structures(2000, periodic=False)
+    ]
+    for atoms in images:
+        atoms.arrays["forces"] = atoms.positions
+    ase.io.write(path := str(tmp_path / "frames.xyz"), images)
+    race(lambda: main(["score", path, path]), reference=lambda: [ase.io.read(path, ":") for _ in range(2)])
