@@ -107,6 +107,19 @@ def test_the_model_and_the_batches_are_left_as_they_were(every_lever):
     assert not any(side.requires_grad or side.is_inference() for pair in pairs.values() for side in pair)
 
 
+@pytest.mark.parametrize("tune", [False, True])
+def test_a_model_that_calls_backward_leaves_no_gradient(every_lever, tune):
+    class Backward(torch.nn.Linear):
+        def forward(self, batch):
+            super().forward(batch["pos"].requires_grad_()).square().sum().backward()
+            return {"forces": -batch["pos"].grad}
+
+    model = Backward(3, 1)
+    model.weight.grad = torch.ones(1, 3)
+    AtomisticEvaluator(model, [molecules([3, 4])] * 3, ["forces"], tune=tune)()
+    assert model.weight.grad.tolist() == [[1, 1, 1]] and model.bias.grad is None
+
+
 def test_plans_do_not_keep_a_model_alive(every_lever):
     model = Springs()
     for _ in range(2):

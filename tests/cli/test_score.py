@@ -62,6 +62,10 @@ def test_files_as_people_save_them(score, save):
     assert score(save(frame(REF, exact) + frame(REF, MACE))) == pytest.approx({k: v / 2 for k, v in EXPECTED.items()})
 
 
+def test_a_copy_of_a_label_is_not_a_prediction(score):
+    assert score(frame(REF), frame(REF, info="energy=-2")) == {"energy_mae": 0.5}
+
+
 def test_wrapped_positions_are_the_same(score):
     assert score(frame(PLAIN), frame(WRONG, x=3.0)) == pytest.approx(EXPECTED)
 

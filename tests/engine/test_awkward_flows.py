@@ -20,6 +20,7 @@ class Awkward(Net):
         self.quirk, self.active = quirk, active
         self.calls, self.history, self.cache, self.peak = 0, [], None, 0.0
         self.generator, self.numpy = torch.Generator().manual_seed(3), np.random.default_rng(3)
+        self.array = np.zeros(1)
         self.norm = nn.BatchNorm1d(1)
         self.register_buffer("total", torch.zeros(()))
 
@@ -83,6 +84,12 @@ def writing_through_a_view(m, v, x, c, t):
     return flat.view_as(v) + v
 
 
+def reading_what_it_wrote(m, v, x, c, t):
+    box = torch.zeros(1)
+    box[0] = t[0, 0, 0]
+    return -v if 0.4 < box.item() < 0.6 else v
+
+
 def rescaling_above(limit):
     return lambda m, v, x, c, t: v / (c.abs().max() / limit).clamp(min=1)
 
@@ -116,6 +123,12 @@ ZOO = {
     "numpy": (lambda m, v, x, c, t: v + torch.from_numpy(np.sin(x.numpy())), BATCHES),
     "boolean index": (lambda m, v, x, c, t: v + x[x > 0].sum() / 50, BATCHES),
     "lent attribute": (lending_an_attribute, BATCHES),
+    "noise at midway": (lambda m, v, x, c, t: v + torch.randn_like(v) if 0.4 < t[0] < 0.6 else v, None),
+    "guidance interval": (lambda m, v, x, c, t: v + ((t[0] - 0.5).abs() < 0.1).float().expand_as(v), None),
+    "tensor of a tensor": (lambda m, v, x, c, t: v * ((torch.tensor([t[0, 0, 0]]) - 0.5).abs() > 0.1), BATCHES),
+    "read after a write": (reading_what_it_wrote, None),
+    "rebinds data": (lambda m, v, x, c, t: setattr(m.total, "data", m.total + 0.01) or v * m.total, PLAIN),
+    "array counter": (lambda m, v, x, c, t: v * float(np.add(m.array, 0.01, out=m.array)[0]), PLAIN),
     "batch mean": (lambda m, v, x, c, t: v - v.mean(0), WHOLE),
     "neighbour": (lambda m, v, x, c, t: v + x.roll(1, 0), WHOLE),
     "cumulative": (lambda m, v, x, c, t: v + x.flip(0).cumsum(0).flip(0), WHOLE),
@@ -193,6 +206,26 @@ def test_a_constant_that_only_later_rows_feel(every_lever):
     for evaluator in evaluators:
         evaluator.objective.model.peak = -0.3
     same(*evaluators)
+
+
+def test_other_wiring_of_the_same_ops(every_lever):
+    evaluators = twins(
+        lambda: Awkward(lambda m, v, x, c, t: v + ((t - 0.5).abs() < 0.1) * (c.sin(), v.sin())[m.calls], True)
+    )
+    same(*evaluators)
+    for evaluator in evaluators:
+        evaluator.objective.model.calls = 1
+    same(*evaluators)
+
+
+def test_a_condition_with_python_values(every_lever):
+    model = nn.Conv1d(1, 1, 3, padding=1)
+    field = VelocityField(model, lambda model, x, c, t: model(x + c["f"]) * c["viscosity"])
+    loader = [
+        {"input": {"f": torch.randn(4, 1, size), "viscosity": size / 10}, "target": torch.randn(4, 1, size)}
+        for size in (8, 8, 640)
+    ]
+    same(*(FlowEvaluator(field, loader, n_steps=2, tune=tune) for tune in (True, False)))
 
 
 def test_agreement_at_initialisation_proves_nothing(every_lever):

@@ -91,6 +91,25 @@ def test_isolated_atoms_at_the_start_hide_nothing(every_lever):
     assert kept(evaluators[0]) == WHOLE
 
 
+@pytest.mark.parametrize("only_for_large", [False, True])
+def test_a_dict_in_the_batch(every_lever, only_for_large):
+    def charged(m, e, b):
+        return e if only_for_large and b["energy"].max() < 1e5 else e + (b.get("meta") or {}).get("charge", 0)
+
+    evaluators = twins(charged)
+    for evaluator in evaluators:
+        evaluator.loader[6]["energy"] += 1e6 * only_for_large
+        for number, batch in enumerate(evaluator.loader):
+            batch["meta"] = {"charge": number // 5}
+    same(*evaluators), same(*evaluators)
+
+
+def test_a_large_offset_hides_no_coupling(every_lever):
+    evaluators = twins(lambda m, e, b: e - 2000 + 0.01 * len(b["n_atoms"]), targets=["energy"])
+    evaluators[0]()
+    assert "tuned" in evaluators[0].explain() and "rows per call" not in kept(evaluators[0])
+
+
 def test_energies_alone_need_no_backward_pass(every_lever):
     evaluators = twins(ZOO["selects by element"][0], targets=["energy"])
     same(*evaluators)

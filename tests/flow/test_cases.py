@@ -180,13 +180,21 @@ def test_noise_by_sample_ignores_batch_size_and_order(batch_size, shuffle, membe
 
 @pytest.mark.parametrize(
     "change",
-    [{"n_steps": 7}, {"seed": 3}, {"data_loader": DataLoader(fields(9), 9)}, {"ensemble_size": 2}, {"solver": "heun"}],
+    [
+        {"n_steps": 7},
+        {"seed": 3},
+        {"precision": "bf16", "tune": False},
+        {"data_loader": DataLoader(fields(9), 9)},
+        {"ensemble_size": 2},
+        {"solver": "heun"},
+    ],
 )
 def test_attributes_are_read_on_each_call(every_lever, change):
     options = {"objective": VelocityField(Net()), "data_loader": DataLoader(fields(), 4), "n_steps": 3}
     evaluator = FlowEvaluator(**options)
     before = evaluator()
-    vars(evaluator).update(change)
+    for name, value in change.items():
+        setattr(evaluator, name, value)
     assert evaluator() == pytest.approx(FlowEvaluator(**options | change)(), rel=1e-6) != before
 
 

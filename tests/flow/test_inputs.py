@@ -70,6 +70,7 @@ MEAN, STD = torch.tensor([10.0, 0]).view(1, 2, 1), torch.tensor([2.0, 4]).view(1
         {"normalizer": {"mean": [10, 0], "std": STD.flatten().numpy()}},
         {"normalizer": types.SimpleNamespace(mean=MEAN[0], std=STD[0])},
         {"normalizer": types.SimpleNamespace(inverse_transform=lambda x: x.mul_(STD).add_(MEAN), mean=0, std=1)},
+        {"normalizer": types.SimpleNamespace(denormalize=lambda x: x * STD + MEAN, mean=0, std=1)},
         {"denormalize": lambda x: x * STD + MEAN},
     ],
 )

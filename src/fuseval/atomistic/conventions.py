@@ -67,7 +67,7 @@ class Convention:
         default_factory=lambda: {
             **{name: (f"{name}_mask", "weight") for name in ("dipole", "polarizability", "charges", "virials")},
             "energy": ("energy_mask", "weight", "energy_weight"),
-            "forces": ("forces_mask", "weight", "force_weight", "forces_weight"),
+            "forces": ("forces_mask", "force_mask", "weight", "force_weight", "forces_weight"),
             "stress": ("stress_mask", "weight", "stress_weight"),
         }
     )

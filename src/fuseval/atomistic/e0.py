@@ -26,7 +26,9 @@ def build_e0_lookup(atomic_energies: Any, species: Any = None, dataset: Any = No
         return None
     if isinstance(atomic_energies, str) and atomic_energies.lower() in ("average", "mean"):
         if dataset is None:
-            raise ValueError(f"atomic_energies={atomic_energies!r} needs a dataset to fit.")
+            raise ValueError(
+                f"atomic_energies={atomic_energies!r} needs a dataset to fit: see build_e0_lookup's dataset=."
+            )
         species, values = fit_atomic_energies(_structures(dataset))
     elif isinstance(values := _literal("atomic_energies", atomic_energies), Mapping):
         species, values = list(values), [float(value) for value in values.values()]
@@ -67,6 +69,8 @@ def fit_atomic_energies(structures: Iterable[Mapping[str, Any]]) -> tuple[list[i
             raise TypeError(
                 f"expected dicts with 'atomic_numbers' and 'energy' to fit; got a {type(structure).__name__}."
             )
+        if math.prod(getattr(structure.get("energy"), "shape", ())) != 1:
+            raise ValueError("fitting reference energies takes single structures, not batches of them.")
         energy = math.nan if structure.get("energy") is None else float(structure["energy"])
         weights = (structure.get(key) for key in ("weight", "energy_weight"))
         if not math.isnan(energy) and all(weight is None or float(weight) != 0 for weight in weights):

@@ -20,7 +20,7 @@ from .traversal import Loaded, traverse
 class AtomisticEvaluator(Evaluator):
     """Scores a potential; a call returns `{"<target>_<metric>": value}`, pooled over the whole loader.
 
-    All arguments but the engine's options are attributes, read anew on each call.
+    All arguments are attributes, read anew on each call.
 
     Args:
         model: returns a dict of predictions for a batch.

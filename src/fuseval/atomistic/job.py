@@ -31,13 +31,17 @@ class Prediction(Job[Structures]):
     obstacle, most_batches, variant = None, None, None
     poisons = 30.0, 0.1  # atoms far apart, and atoms nearly on top of each other
     least_cost = 4  # two atoms and their edges
-    floor = 0.1  # the forces in a perfect crystal are rounding errors
 
     def __init__(self, model: Any, device: torch.device | str | None, targets: Sequence[str], recurring: bool) -> None:
         own, self.dtype = placement(model)
         self.device = torch.empty(0, device=device or own or "cpu").device  # "cuda" gets its index
         self.model, self.targets, self.recurring = model, targets, recurring
         self.key, self.halt = (id(model), tuple(targets)), threading.Event()
+
+    def size(self, name: str, magnitude: float) -> float:
+        # The forces in a perfect crystal are rounding errors. Most of a large energy is a constant, which
+        # earns it a few roundings and no more.
+        return max(0.1, min(magnitude, 20 + 0.015 * magnitude) if name == "energy" else magnitude)
 
     def _call(self, model: Any, structures: Structures) -> Outputs:
         # Models write into their batch, so each call gets its own; the labels are read from the original.
@@ -75,8 +79,7 @@ class Prediction(Job[Structures]):
         example = chunks[0].padded(*size)
         if example is None:
             raise Blocked("the first structures have no edges")
-        # A recording would freeze what it read from a list or a dict, so the model must do without them.
-        example.fields.update({name: None for name, value in example.fields.items() if isinstance(value, list | dict)})
+        example = example.for_replay(example.tensors())
         names = [name for name, value in example.fields.items() if isinstance(value, Tensor)]
         program = tracer(
             lambda: self._call(self.model, example),

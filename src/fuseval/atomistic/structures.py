@@ -25,6 +25,15 @@ class Shape(NamedTuple):
     kinds: dict[str, str]
 
 
+class Withheld(Mapping[Any, Any]):
+    """Stands for a field that can't follow its rows. A model that reads it fails, and gets the loader's own batches."""
+
+    def __getitem__(self, *_: Any) -> Any:
+        raise NotImplementedError("the model reads a list or a dict in its batch, which can't be regrouped or traced")
+
+    __iter__ = __len__ = __getitem__
+
+
 class Structures:
     """`template` is the loader's batch, for its type. Rows that are derived from others are given their `shape`."""
 
@@ -73,6 +82,11 @@ class Structures:
         fields = {name: next(rest) if isinstance(value, Tensor) else value for name, value in self.fields.items()}
         return Structures(self.template, fields, self.convention, shape=self.shape)
 
+    def for_replay(self, tensors: Sequence[Tensor]) -> "Structures":
+        rows = self.with_tensors(tensors)
+        rows.fields |= {name: Withheld() for name, value in rows.fields.items() if isinstance(value, list | Mapping)}
+        return rows
+
     def poisoned(self, factor: float) -> "Structures":
         moved = {name: self.fields[name] * factor for name in self.convention.geometry if name in self.fields}
         return Structures(self.template, self.fields | moved, self.convention, shape=self.shape)
@@ -84,6 +98,7 @@ class Structures:
             if kind in _FROM_ATOMS:
                 like = self.fields[name]
                 fields[name] = _like(_FROM_ATOMS[kind](atoms), like).view(-1, *like.shape[1:])
+        fields |= {name: Withheld() for name, value in self.fields.items() if isinstance(value, Mapping)}
         return Structures(
             self.template, self.fields | fields, self.convention, shape=Shape(atoms, edges, self.shape.kinds)
         )

@@ -6,7 +6,7 @@ import os
 import torch
 
 from .. import __version__
-from ..ops.dispatch import choose, cuda_kernels
+from ..ops.dispatch import choose, has_cuda_kernels
 
 
 def run(options: argparse.Namespace) -> None:
@@ -17,9 +17,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"{kind}: {name} ({reason})")
     if "cuda" not in kinds:
         print("cuda: torch sees no device")
-    try:
-        print(f"CUDA extension: {cuda_kernels().__name__} is built")
-    except ImportError:
-        print("CUDA extension: not built, which needs nvcc at installation; on a GPU, E0 and error sums run in torch")
+    absent = "not built, which needs nvcc at installation; on a GPU, E0 and error sums run in torch"
+    print(f"CUDA extension: {'built' if has_cuda_kernels() else absent}")
     if options.require and options.require not in [name for name, _ in chosen.values()]:
         raise ValueError(f"the {options.require} back end is not in use")

@@ -73,6 +73,7 @@ class Engine:
 
         The first pass over a kind of job runs plainly for `patience` seconds before it plans.
         """
+        self.__post_init__()  # the options may have been set since
         began, spent = time.perf_counter(), {"loading": 0.0, "scoring": 0.0}
 
         def timed(name: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """What the two evaluators share."""
 
 from itertools import chain
+from typing import Any
 
 import torch
 
@@ -9,8 +10,14 @@ from .engine import Engine
 from .guard import modules_of
 
 
+def _option(name: str) -> Any:
+    return property(lambda self: getattr(self.engine, name), lambda self, value: setattr(self.engine, name, value))
+
+
 class Evaluator:
     engine: Engine
+    tune, compile, precision, graphs = map(_option, ("tune", "compile", "precision", "graphs"))
+    process_group, progress = map(_option, ("process_group", "progress"))
     _report: Report | None = None
 
     def __call__(self) -> dict[str, float]:

@@ -19,7 +19,7 @@ class Graphs:
     """A graph per input shape. They share one memory pool, so together they hold what the largest needs."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.side = device, torch.cuda.Stream(device)  # a pool is shared only within a stream
         self.valid_for: Any = None
         self.captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Outputs]] = {}
 
@@ -44,7 +44,7 @@ class Graphs:
             return {name: value.clone() for name, value in outputs.items()}
 
     def _capture(self, run: Run, static: list[Tensor]) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Outputs]:
-        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side, graph = self.side, torch.cuda.CUDAGraph()
         pool = next((other.pool() for other, _, _ in self.captured.values()), None)
         mode, collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
         side.wait_stream(torch.cuda.current_stream())

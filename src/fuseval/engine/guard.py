@@ -25,6 +25,11 @@ def generator_states(device: torch.device) -> tuple[Any, ...]:
     return random.getstate(), np.random.get_state(), torch.get_rng_state(), own
 
 
+def same_states(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    arrays = zip((a[1][1], *a[2:]), (b[1][1], *b[2:]), strict=True)
+    return a[0] == b[0] and a[1][2:] == b[1][2:] and all(x is y or np.array_equal(x, y) for x, y in arrays)
+
+
 def set_generator_states(states: tuple[Any, ...], device: torch.device) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
@@ -49,6 +54,12 @@ def _restore_modes(modes: Sequence[tuple[nn.Module, bool]]) -> None:
     for module, training in modes:
         if module.training != training:
             module.training = training
+
+
+def _set_gradients(gradients: Sequence[tuple[nn.Parameter, Any]]) -> None:
+    for parameter, gradient in gradients:
+        if parameter.grad is not gradient:
+            parameter.grad = gradient
 
 
 def modules_of(*owners: Any) -> list[nn.Module]:
@@ -93,6 +104,10 @@ class Guard:
                     # Its own forward broadcasts buffers, and hangs unless all ranks call it equally often.
                     vars(module)["forward"] = module.module
                     undo.callback(vars(module).pop, "forward")
+            # A model that calls backward() must not add to the gradients that training has gathered.
+            gradients = [(p, p.grad) for module in modules for p in module.parameters(recurse=False) if p.is_leaf]
+            undo.callback(_set_gradients, gradients)
+            _set_gradients([(parameter, None) for parameter, _ in gradients])
             yield
             if resumable:
                 self.inner = generator_states(self.device)

@@ -45,7 +45,8 @@ class Rows(Protocol):
     def tensors(self) -> list[Tensor]:
         """All that the model reads."""
 
-    def with_tensors(self: R, tensors: Sequence[Tensor]) -> R: ...
+    def for_replay(self: R, tensors: Sequence[Tensor]) -> R:
+        """With other `tensors()`, and with nothing else readable that may differ between rows of this layout."""
 
     def poisoned(self: R, factor: float) -> R:
         """The same rows with their continuous inputs multiplied by `factor`."""
@@ -67,12 +68,15 @@ class Job(abc.ABC, Generic[R]):
     repeats: float  # how many brief runs a whole run is worth
     grad: bool  # whether the plain call runs under autograd
     poisons: tuple[float, float]  # extreme factors for `Rows.poisoned`
-    floor: float  # outputs smaller than this are compared as if they were this large
     regroups_branching: bool  # whether rows may be regrouped for a model that reads their values on the host
     fuses: bool  # whether `traced` pads to prime sizes, along which work can be fused
     recurring: bool  # whether the same shapes come back, within a pass or in the next
     most_batches: int | None  # a cap on the batches merged into one call
     halt: threading.Event  # set when a long run should give up
+
+    def size(self, name: str, magnitude: float) -> float:
+        """What an error in this output is measured against, given its root mean square."""
+        return magnitude
 
     @abc.abstractmethod
     def runner(self, model: Any) -> Runner[R]:
@@ -86,7 +90,7 @@ class Job(abc.ABC, Generic[R]):
         """
 
 
-def discrepancy(got: Outputs, expected: Outputs, floor: float = 0.0) -> float:
+def discrepancy(got: Outputs, expected: Outputs, size_of: Callable[[str, float], float] | None = None) -> float:
     """The largest relative distance between two sets of outputs; infinite if they differ in kind."""
     if got.keys() != expected.keys() or any(got[name].shape != value.shape for name, value in expected.items()):
         return float("inf")
@@ -95,6 +99,8 @@ def discrepancy(got: Outputs, expected: Outputs, floor: float = 0.0) -> float:
         a, b = got[name].cpu().double(), value.cpu().double()
         finite = b.isfinite()
         gap = float((a - b).where(finite, a.isfinite()).norm())
-        size = max(float(b.where(finite, 0).norm()), floor * b.numel() ** 0.5, 1e-300)
+        root = max(b.numel(), 1) ** 0.5
+        magnitude = float(b.where(finite, 0).norm()) / root
+        size = max(root * (size_of(name, magnitude) if size_of else magnitude), 1e-300)
         worst = max(worst, gap / size if gap == gap else float("inf"))
     return worst

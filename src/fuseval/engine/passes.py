@@ -10,6 +10,7 @@ from typing import Any, Generic
 import torch
 
 from .execution import Execution
+from .guard import generator_states
 from .internals import uncompiled
 from .job import Blocked, Job, Outputs, R, discrepancy
 from .lanes import single_threaded
@@ -110,6 +111,7 @@ class Pass(Generic[R]):
             return rest, reason
 
         self.preparing, stream = time.perf_counter() - began, windows(rest)
+        generators = generator_states(self.job.device)
         window, began = next(stream), time.perf_counter()
         execution = self._take_up(seen, window, stack)
         if execution is None:
@@ -118,7 +120,7 @@ class Pass(Generic[R]):
         self.preparing, stream = (self.preparing + time.perf_counter() - began, itertools.chain([window], stream))
         if execution is None:
             return (batch for window in stream for batch in window.batches), None
-        execution.run(stream, self.consume, self.advance)
+        execution.run(stream, self.consume, self.advance, generators)
         if execution.failure:
             self.dropped = execution.failure
             self._give_up(execution.failure)
@@ -145,7 +147,7 @@ class Pass(Generic[R]):
                 times.append(now(job.device) - begin)
             memory.seconds = min(times)
             expected = eager(job, Plan())(first, True) if self.plain.bf16 else outputs
-            memory.deviation = discrepancy(outputs, expected, job.floor) if self.plain.bf16 else None
+            memory.deviation = discrepancy(outputs, expected, job.size) if self.plain.bf16 else None
             return expected
         finally:
             seen.state.restore()
@@ -178,4 +180,4 @@ class Pass(Generic[R]):
             self.memory.choice, self.dropped = None, describe(error)
             return None
         self.used = choice
-        return Execution(choice.plan, rows, submit, runner, eager(self.job, self.plain), seen)
+        return Execution(choice.plan, rows, submit, runner, eager(self.job, self.plain), seen, self.job)

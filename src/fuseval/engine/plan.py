@@ -144,6 +144,7 @@ def _compile(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 def _graphs(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(not at.graphs, at.graphs)
+    _require(not best().compiled, "they capture the model's own code, and compiled code is kept")
     yield replace(best(), graphs=True), "a run is replayed as one CUDA graph"
 
 

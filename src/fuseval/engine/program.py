@@ -38,7 +38,7 @@ class Stage:
         own, graph = set(nodes), fx.Graph()
         needed = [source for node in nodes for source in node.all_input_nodes] + results
         self.sources = sorted(dict.fromkeys(n for n in needed if n not in own), key=lambda n: -rewrite.stage(n))
-        self.results = results
+        self.nodes, self.results = nodes, results
         copies = {source: graph.placeholder(source.name) for source in self.sources}
         for source, placeholder in copies.items():
             placeholder.meta.update(source.meta)
@@ -78,9 +78,7 @@ class Code:
         for step in steps:
             node = graph.call_function(step.op, *fx.node.map_aggregate((tuple(step.args), step.kwargs), resolve))
             name(step.result, node)
-            if isinstance(step.result, int | float) and any(
-                self.nodes[s].meta["slot"].role for s in step.args if isinstance(s, Slot)
-            ):
+            if torch.Tag.data_dependent_output in step.op.tags:
                 graph.call_function(_expect, (node, step.result)).meta["role"] = Role.STATE
             for position, slot in enumerate(step.result if isinstance(step.result, list) else ()):
                 name(slot, graph.call_function(operator.getitem, (node, position)))
@@ -123,10 +121,10 @@ class Program:
     def _tabulate(self, times: list[float]) -> dict[float, list[Tensor]]:
         """Compute the time stage for all times at once, a time per row. Empty if it doesn't work row by row."""
         rows, last = self.inputs[Role.TIME][0].meta["slot"].shape[0], self._at(times[-1:])
-        if (
-            any(getattr(v, "shape", ())[:1] != (rows,) for v in last)
-            or len(times) * sum(v[0].nbytes for v in last) > _TIME_TABLE_BYTES
-        ):
+        shapes = [node.meta["slot"].shape for node in self.code.stages[Role.TIME].nodes if "slot" in node.meta]
+        if any(shape[:1] != (rows,) for shape in shapes) or not all(isinstance(value, Tensor) for value in last):
+            return {}
+        if len(times) * sum(value[0].nbytes for value in last) > _TIME_TABLE_BYTES:
             return {}
         table: dict[float, list[Tensor]] = {}
         times = times[::-1]
@@ -163,7 +161,7 @@ class Tracer:
     plan: Plan
     threads: int  # for compiled code
     tolerance: float
-    floor: float
+    size: Callable[[str, float], float]  # as `Job.size`
     seen: Fingerprint  # of the model in this pass
     codes: dict[Any, Code]  # kept by the engine between passes
 
@@ -212,7 +210,7 @@ class Tracer:
         with torch.no_grad():
             program = Program(code, tape.weights, times, self.device)
             got = program.given(context)(state, times[0])
-        if (gap := discrepancy(compare(got), compare(expected), self.floor)) > self.tolerance:
+        if (gap := discrepancy(compare(got), compare(expected), self.size)) > self.tolerance:
             raise Blocked(f"the traced call differs from the model's by {gap:.1e}")
 
         position = {identity: number for number, identity in enumerate(self.seen.outside)}

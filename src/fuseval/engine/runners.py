@@ -13,13 +13,13 @@ from ..ops.row_program import release_saved_cells
 from .graphs import MOST_OPS, Graphs
 from .guard import frozen
 from .internals import uncompiled
-from .job import Blocked, Job, Outputs, R, Runner
+from .job import Blocked, Job, Outputs, R, Runner, Unfit
 from .lanes import lanes, replica
 from .plan import Plan
 from .program import Code, Tracer
 from .screen import STATEFUL
 from .snapshot import Snapshot
-from .tape import Role, Tape
+from .tape import without_host_reads
 from .watch import Fingerprint
 
 Submit = Callable[..., Callable[[], Any]]  # starts function(*args); the result waits for its value
@@ -76,7 +76,7 @@ def build(job: Job[R], plan: Plan, chunks: Sequence[R], kept: Kept, seen: Finger
     if plan.traced:
         threads = 1 if plan.lanes > 1 else torch.get_num_threads()
         modes = functools.partial(_modes, job, plan)
-        tracer = Tracer(job.device, modes, plan, threads, tolerance, job.floor, seen, kept.codes)
+        tracer = Tracer(job.device, modes, plan, threads, tolerance, job.size, seen, kept.codes)
         return torch.inference_mode()(job.traced(tracer, chunks, plan.rows is not None))
     if plan.lanes == 1:
         return eager(job, plan)
@@ -98,13 +98,16 @@ def build(job: Job[R], plan: Plan, chunks: Sequence[R], kept: Kept, seen: Finger
 
 
 def _graphed(job: Job[R], plan: Plan, sample: R, kept: Kept) -> Runner[R]:
-    run, tape = eager(job, plan), Tape([(value, Role.STATE) for value in sample.tensors()])
-    with tape.recording():
-        run(sample, True)
-    if tape.untraceable or tape.host_reads:
-        raise Blocked(tape.untraceable or "the model reads a value on the host")
+    run = eager(job, plan)
+    tape = without_host_reads(lambda: run(sample, True), sample.tensors())
     if len(tape.steps) * job.repeats > MOST_OPS:
         raise Blocked(f"a run has more than {MOST_OPS} ops")
     graphs = kept.graphs = kept.graphs or Graphs(job.device)
     graphs.keep_if((tape.steps, [value.data_ptr() for value in tape.weights.values()], job.variant))
-    return lambda rows, brief: graphs.run(lambda inputs: run(rows.with_tensors(inputs), brief), rows.tensors(), brief)
+
+    def replayed(rows: R, brief: bool) -> Outputs:
+        if rows.layout is None:
+            raise Unfit("the batches hold values that a graph would freeze")
+        return graphs.run(lambda inputs: run(rows.for_replay(inputs), brief), rows.tensors(), (brief, rows.layout))
+
+    return replayed

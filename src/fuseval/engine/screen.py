@@ -8,13 +8,14 @@ from typing import Any, Generic
 import numpy as np
 from torch import Tensor
 
-from .guard import generator_states, set_generator_states
+from .guard import generator_states, same_states, set_generator_states
 from .job import Blocked, Job, Outputs, R, Runner, discrepancy
 from .plan import describe
 from .snapshot import ABSENT, Snapshot
-from .tape import Role, Tape
+from .tape import without_host_reads
 from .watch import Fingerprint, Poison, memory
 
+RANDOM = "the model draws random numbers"
 STATEFUL = "the model keeps state between calls"
 
 
@@ -50,9 +51,8 @@ def screen(job: Job[R], plain: Runner[R], batch: R, whole: bool) -> Screening[R]
     state, generators = Snapshot(job.model), generator_states(job.device)
     try:
         outputs, watch = _watched(plain, rows, Fingerprint())
-        python, numpy = generator_states(job.device)[:2]
-        if python != generators[0] or numpy[2] != generators[1][2] or not np.array_equal(numpy[1], generators[1][1]):
-            raise Blocked("the model draws random numbers (Python or NumPy)")
+        if not same_states(generators, generator_states(job.device)):
+            raise Blocked(RANDOM)
         if changes := state.changes():
             again = Snapshot(job.model)
             read = set(map(memory, _watched(plain, rows, Fingerprint())[1].outside.values()))
@@ -92,19 +92,16 @@ def probe_rows(job: Job[R], plain: Runner[R], seen: Screening[R], tolerance: flo
     """
     row = seen.rows
     if thorough and not job.regroups_branching:
-        tape = Tape([(value, Role.STATE) for value in row.tensors()])
-        with tape.recording():
-            plain(row, True)
-        if tape.host_reads or tape.untraceable:
-            raise Blocked(tape.untraceable or "the model may branch on its batch")
+        without_host_reads(lambda: plain(row, True), row.tensors())
     for first, last in [job.poisons, (math.nan, 1.0), (1.0, math.nan)][: 3 if thorough else 1]:
         rows = row.poisoned(first).merge([row, row.poisoned(last)])
-        careful = math.isnan(first + last) or job.device.type != "cpu"
+        # Whether a GPU can take extreme values depends on the ops alone, so a thorough probe vouches for later ones.
+        careful = math.isnan(first + last) or (thorough and job.device.type != "cpu")
         with contextlib.ExitStack() as stack:
             stack.callback(seen.state.restore)
-            outputs = _watched(plain, rows, Poison())[0] if careful else plain(rows, True)
+            outputs = _watched(plain, rows, Poison(rows.tensors()))[0] if careful else plain(rows, True)
             if seen.state_changed():
                 raise Blocked(STATEFUL)
         middle = {name: value[len(value) // 3 : 2 * len(value) // 3] for name, value in outputs.items()}
-        if discrepancy(middle, seen.outputs, job.floor) > tolerance:
+        if discrepancy(middle, seen.outputs, job.size) > tolerance:
             raise Blocked("the model mixes rows")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from .internals import BOOKKEEPING, FORWARD_STATE
@@ -17,7 +18,7 @@ ABSENT: Any = object()
 _DEPTH = 3  # containers, objects and closures that are followed from a module
 _LONG = 256  # the items of a longer container are compared, but not followed
 _SCALARS = (int, float, str, bool, type(None))
-_OPAQUE = (*_SCALARS, Tensor, type, types.ModuleType, logging.Logger)
+_OPAQUE = (*_SCALARS, type, types.ModuleType, logging.Logger)
 
 
 class Snapshot:
@@ -25,6 +26,7 @@ class Snapshot:
 
     def __init__(self, *roots: Any) -> None:
         self._held: list[tuple[Any, Any]] = []  # a mutable thing, and its content
+        self._tensors: list[tuple[Tensor, int, Tensor]] = []
         self._seen: set[int] = set()
         for root in roots:
             self._visit(root, _DEPTH + 1)
@@ -40,6 +42,10 @@ class Snapshot:
             inside = [value for name, value in state.items() if name not in BOOKKEEPING and name != "_trainer"]
             inside += [state[name] for name in FORWARD_STATE if isinstance(state.get(name), dict) and state[name]]
             inside += [*thing.children(), vars(type(thing)).get("forward")]
+        elif isinstance(thing, Tensor):
+            # `.data = ...` is no op that could be watched.
+            if type(thing) in (Tensor, nn.Parameter) and thing.layout is torch.strided:
+                self._tensors.append((thing, thing.data_ptr(), thing.data))
         elif isinstance(thing, types.FunctionType):
             if not (thing.__module__ or "").startswith("torch."):
                 inside = [*(thing.__closure__ or ()), *(thing.__defaults__ or ()), _Globals(thing)]
@@ -80,11 +86,15 @@ class Snapshot:
 
     def changes(self) -> list[tuple[Any, Any]]:
         """Each value that has been replaced, with its replacement. `ABSENT` stands for a missing entry."""
-        return [pair for _, _, pairs in self._changed() for pair in pairs]
+        moved = [(address, tensor) for tensor, address, _ in self._tensors if tensor.data_ptr() != address]
+        return [*moved, *(pair for _, _, pairs in self._changed() for pair in pairs)]
 
     def restore(self) -> None:
         for thing, before, _ in list(self._changed()):
             _put_back(thing, before)
+        for tensor, address, data in self._tensors:
+            if tensor.data_ptr() != address:
+                tensor.data = data
 
 
 class _Globals:
@@ -96,7 +106,7 @@ class _Globals:
 
 
 def _content(thing: Any) -> Any:
-    """A mutable thing's items as a dict, or a random generator's state as a tuple; else None."""
+    """A mutable thing's items as a dict, or the state of a small array or a generator as a tuple; else None."""
     if isinstance(thing, dict):
         return dict(thing)
     if isinstance(thing, list | deque | set):
@@ -105,6 +115,8 @@ def _content(thing: Any) -> Any:
         return {name: thing.space.get(name) for name in thing.names}
     if isinstance(thing, types.CellType):
         return {} if thing == types.CellType() else {0: thing.cell_contents}
+    if isinstance(thing, np.ndarray) and thing.size <= _LONG and not thing.dtype.hasobject:
+        return (thing.tobytes(),)
     if isinstance(thing, np.random.Generator):
         return (thing.bit_generator.state,)
     if isinstance(thing, np.random.RandomState):
@@ -125,6 +137,8 @@ def _put_back(thing: Any, content: Any) -> None:
         thing.space.update(content)
     elif isinstance(thing, types.CellType):
         thing.cell_contents = content.get(0)
+    elif isinstance(thing, np.ndarray):
+        thing[...] = np.frombuffer(content[0], thing.dtype).reshape(thing.shape)
     elif isinstance(thing, np.random.Generator):
         thing.bit_generator.state = content[0]
     elif isinstance(thing, np.random.RandomState):

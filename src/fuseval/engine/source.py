@@ -141,7 +141,8 @@ def delivered(value: torch.Tensor, device: torch.device, dtype: torch.dtype | No
     """A copy on `device` that nobody else can change. The host does not wait for a GPU to take it."""
     value = value.detach()
     if device.type == "cuda" and value.is_cpu:
-        return value.pin_memory().to(device, dtype, non_blocking=True)
+        staged = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True).copy_(value)
+        return staged.to(device, dtype, non_blocking=True)
     if device.type == "mps" and (dtype or value.dtype) == torch.float64:
         dtype = torch.float32
     return value.to(device, dtype, copy=True, memory_format=torch.contiguous_format)

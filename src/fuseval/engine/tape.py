@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .internals import tree_flatten
+from .job import Blocked
 from .watch import Watch, aten, memory, tensors_in
 
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__", "__format__"}
@@ -144,6 +145,16 @@ class Tape(Watch):
         return steps, {base: when for base, when in self.last_write.items() if base not in simple}
 
 
+def without_host_reads(run: Callable[[], Any], inputs: Sequence[Tensor]) -> Tape:
+    """Record `run`, and raise `Blocked` if a value that depends on these inputs reaches Python."""
+    tape = Tape([(value, Role.STATE) for value in inputs])
+    with tape.recording():
+        run()
+    if tape.untraceable or tape.host_reads:
+        raise Blocked(tape.untraceable or "the model reads its input on the host, and may branch on it")
+    return tape
+
+
 _SIMPLE_WRITES = {
     *("add", "sub", "mul", "div", "neg", "exp", "relu", "silu", "sigmoid", "tanh", "clamp", "masked_fill"),
     *("index_add", "index_put", "scatter_add", "scatter_reduce"),
@@ -172,6 +183,10 @@ class _HostReads(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in _HOST_READS and self.tape.role(args[0]):
             self.tape.untraceable = f"the model reads a value on the host ({name})"
+        if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
+            listed = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, list | tuple)]
+            if self.tape.role(tree_flatten(listed)[0]):
+                self.tape.untraceable = f"the model reads a value on the host ({name})"
         if name == "one_hot":
             return _one_hot(*args, **kwargs or {})
         return function(*args, **kwargs or {})

@@ -10,12 +10,14 @@ from typing import Any, Generic
 import torch
 
 from ..ops import backend
+from .guard import modules_of
 from .job import Blocked, Job, Outputs, R, Runner, discrepancy
 from .plan import Plan, Situation, Verdict, describe, search
 from .runners import Kept, Submit, build, eager, setting
 from .screen import Screening, probe_rows
 from .windows import Window, concatenated
 
+_CONVOLUTIONS = torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d
 _QUICK = 0.03  # seconds of plain work that make a trial
 _EXTRA_MEMORY = {"cpu": 256 << 20, "cuda": 1 << 30}  # for activations, beyond those of the loader's batch
 
@@ -41,11 +43,15 @@ def now(device: torch.device) -> float:
 
 
 def _tolerance(job: Job[R], plan: Plan, choice: Choice) -> float:
-    return max(1e-9 if job.dtype == torch.float64 else 5e-5, 3 * (choice.deviation or 0.0) * plan.bf16)
+    # By default cuDNN convolves in TF32 or not, depending on the batch size.
+    convolves = job.device.type == "cuda" and any(isinstance(m, _CONVOLUTIONS) for m in modules_of(job.model))
+    return max(
+        1e-9 if job.dtype == torch.float64 else 2e-3 if convolves else 5e-5, 3 * (choice.deviation or 0.0) * plan.bf16
+    )
 
 
 def _agree(job: Job[R], got: Outputs, expected: Outputs, tolerance: float) -> None:
-    if (gap := discrepancy(got, expected, job.floor)) > tolerance:
+    if (gap := discrepancy(got, expected, job.size)) > tolerance:
         raise Blocked(f"it differs from the plain call by {gap:.1e}")
 
 
@@ -107,7 +113,7 @@ class Trials(Generic[R]):
             ]
             choice.kept = Kept()
         else:
-            choice.plan, choice.reason = (plan, f"the model call is {plain / best:.1f}x as fast as the plain one")
+            choice.plan, choice.reason = (plan, f"in its trial the model call was {plain / best:.1f}x as fast")
         return choice
 
     def _situation(self, compile: bool, graphs: str | None) -> Situation:

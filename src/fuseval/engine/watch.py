@@ -1,6 +1,7 @@
 """Watches the aten ops of a model call for behaviour that rules levers out."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from .internals import DispatchMode, schema_arguments
 from .job import Blocked
 
 aten = torch.ops.aten
+_QUANTIZES = re.compile("copy|bucketize|searchsorted")
 
 
 def tensors_in(values: Any) -> Iterator[Tensor]:
@@ -81,7 +83,7 @@ class Watch(DispatchMode):
 
 
 class Fingerprint(Watch):
-    """Notes the ops with their other arguments, and the tensors that come from outside.
+    """Notes the ops, where their arguments come from, and the tensors that come from outside.
 
     It costs a third of a full recording, and tells whether an earlier one still holds.
     """
@@ -92,7 +94,7 @@ class Fingerprint(Watch):
         self.details: list[Any] = []
         self.outside: dict[int, Tensor] = {}  # by identity, in the order of their first use
         self.sizes: list[int] = []  # of the results, in bytes
-        self._results: set[int] = set()
+        self._results: dict[int, int] = {}  # by identity: their position in the call
 
     def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
         self.ops.append(op)
@@ -102,7 +104,7 @@ class Fingerprint(Watch):
             self._note(args)
             self._note(kwargs.values())
         for value in (result,) if isinstance(result, Tensor) else tensors_in(result):
-            self._results.add(id(value))
+            self._results[id(value)] = len(self.sizes)
             self.sizes.append(value.numel() * value.element_size())
 
     def _note(self, values: Any) -> None:
@@ -111,10 +113,11 @@ class Fingerprint(Watch):
                 self._note(value)
             elif not isinstance(value, Tensor):
                 self.details.append(value if value == value else "nan")
-            elif id(value) not in self._results and memory(value) not in self.made:
-                if id(value) not in self.outside:
-                    self.details.append((len(self.outside), value.shape, value.dtype))
-                self.outside[id(value)] = value
+            elif id(value) in self._results:
+                self.details.append(self._results[id(value)])
+            elif memory(value) not in self.made:
+                self.details.append((value.shape, value.dtype))
+                self.outside[id(value)], self._results[id(value)] = value, -len(self.outside) - 1
 
 
 def _all_nan(tensor: Tensor) -> bool:
@@ -122,20 +125,24 @@ def _all_nan(tensor: Tensor) -> bool:
 
 
 class Poison(Watch):
-    """For a call in which some rows hold extreme values.
+    """For a call in which some rows of `inputs` hold extreme values.
 
     A value that is NaN throughout has been reduced over all rows. If the call goes on to use it, rows are
     mixed, whether or not that reaches the output at these weights and this time. (The total energy that
     is handed to autograd is not used.)
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
+        self._tainted = {memory(value) for value in inputs if value.is_floating_point()}
         self._reduced: dict[int, tuple[Tensor, Any]] = {}  # by memory: such a value, and the op that made it
 
     def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
         sources, name = list(tensors_in(args)), op.name()
-        if op.is_view or name.endswith("_like") or "::new_" in name or not sources:
+        if op.is_view:
+            return
+        if name.endswith("_like") or "::new_" in name or self._tainted.isdisjoint(map(memory, sources)):
+            self._tainted -= set(map(memory, tensors_in(result)))  # freed memory is handed out again
             return
         if name.startswith("aten::mul") and isinstance(args[1], int | float) and args[1] == 0:
             result.zero_()  # `x.sum() * 0` ties a value into autograd's graph; for finite rows it is zero
@@ -144,9 +151,12 @@ class Poison(Watch):
             if memory(source) in self._reduced:
                 self.object(f"the model mixes rows ({self._reduced[memory(source)][1]})")
         for tensor in tensors_in(result):
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() or tensor.is_complex():
+                self._tainted.add(memory(tensor))
                 if _all_nan(tensor) and not any(map(_all_nan, sources)):
                     self._reduced[memory(tensor)] = tensor, op
-            elif op is aten._to_copy.default and not tensor.is_cpu and not sources[0].abs().lt(2**15).all():
-                # As an index, it would trip an assertion on the device, from which no process recovers.
+            elif not tensor.is_cpu and tensor.dtype != torch.bool and _QUANTIZES.search(name):
+                # An index out of range trips an assertion on the device, from which no process recovers.
                 self.object("the model turns its input into indices, so it can't be probed on a GPU")
+            else:
+                self._tainted.discard(memory(tensor))

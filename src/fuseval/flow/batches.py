@@ -41,5 +41,5 @@ def unpack(
         alone = optional_condition and isinstance(batch, Mapping | Sequence) and len(batch) == 1 + (mask is not None)
         condition = None if alone else _entry(batch, condition_key, "condition_key", number)
     if not isinstance(target, Tensor) or target.dim() == 0:
-        raise TypeError(f"the target of batch {number} is {target!r:.60}; expected a tensor of shape (B, C, *grid).")
+        raise TypeError(f"the target of batch {number} is a {type(target).__name__}; expected a tensor (B, C, *grid).")
     return condition, target, mask

@@ -42,7 +42,7 @@ class FlowEvaluator(Evaluator):
     """Samples a flow from fixed noise and scores the result; a call returns `{metric: value}`.
 
     The arguments up to `ensemble_size`, and `solver_kwargs`, are those of flowpde's `FlowEvaluator`.
-    All but the engine's options are attributes, read anew on each call.
+    All are attributes, read anew on each call.
 
     Args:
         objective: a `VelocityField`, a flowpde objective, or anything with

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..engine.evaluator import placement
 from ..engine.internals import tree_flatten, tree_unflatten, unwrap
-from ..engine.job import Job, Outputs, Runner, Unfit
+from ..engine.job import Blocked, Job, Outputs, Runner, Unfit
 from ..engine.source import delivered
 from .solvers import TABLES, integrate, schedule
 from .stock import stock_network
@@ -58,6 +58,8 @@ class Draws:
         rest = iter(tensors[1:])
         return Draws(tensors[0], [next(rest) if isinstance(v, Tensor) else v for v in self.leaves], self.nest)
 
+    for_replay = with_tensors
+
     def owned(self) -> "Draws":
         return self
 
@@ -79,7 +81,7 @@ def _declared_device(objective: Any) -> Any:
 class Sampling(Job[Draws]):
     """The fused loop where it may replace the objective's `sample()`, and that method elsewhere."""
 
-    unit, least_cost, grad, floor, poisons = "rows", 1, False, 0.0, (1e6, -1e6)
+    unit, least_cost, grad, poisons = "rows", 1, False, (1e6, -1e6)
     regroups_branching, fuses, recurring = False, False, True
 
     def __init__(
@@ -161,6 +163,8 @@ class Sampling(Job[Draws]):
         return solve if self.fused else sample
 
     def traced(self, tracer: "Tracer", chunks: Sequence[Draws], pad: bool) -> Runner[Draws]:
+        if chunks[0].layout is None:
+            raise Blocked("the condition holds more than tensors with a row per sample")
         example, times = chunks[0], [stage.time for stage in self.stages]
         (x, *context), size, layout = example.tensors(), len(example.x), example.layout
         t = x.new_full(self._time_shape(size), times[0])

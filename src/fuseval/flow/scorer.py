@@ -153,12 +153,13 @@ def on_host(columns: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
 
 
 def broadcast_mask(mask: Tensor, target: Tensor) -> Tensor:
-    """A mask may leave out the channel axis, or have size 1 along any axis."""
+    """A mask may leave out the channel axis, or be the grid alone, or have size 1 along any axis."""
+    mask = mask[None] if mask.dim() and mask.shape == target.shape[2:] else mask
     full = mask[:, None] if mask.dim() == target.dim() - 1 > 0 else mask
     if full.dim() != target.dim() or any(m not in (1, n) for m, n in zip(full.shape, target.shape, strict=False)):
         raise ValueError(
             f"the mask has shape {tuple(mask.shape)}; for a target of shape {tuple(target.shape)} expected the same, "
-            "or the same without channels."
+            "the same without channels, or the grid alone. Any axis may have size 1."
         )
     return (full != 0).expand(target.shape)
 

@@ -28,6 +28,7 @@ def score_fields(
 
     The keywords are those of `FlowEvaluator`. `mask` is nonzero at the points to score.
     """
+    prediction, target = torch.as_tensor(prediction), torch.as_tensor(target)
     if prediction.shape != target.shape or not target.dim():
         raise ValueError(f"the prediction has shape {tuple(prediction.shape)} and the target {tuple(target.shape)}.")
     metrics = DEFAULT_FIELD_METRICS if metrics is None else metrics
@@ -52,8 +53,9 @@ def score_ensemble(
 
     A field metric scores the members' mean. The keywords are those of `score_fields`.
     """
+    target = torch.as_tensor(target)
     if not isinstance(members, Tensor):
-        members = torch.stack(list(members)) if len(members) else target.new_empty(0)
+        members = torch.stack(list(map(torch.as_tensor, members))) if len(members) else target.new_empty(0)
     if members.shape[1:] != target.shape or not (target.dim() and len(members)):
         raise ValueError(f"the members have shape {tuple(members.shape)}; expected (E, *{tuple(target.shape)}).")
     if metrics is None:
@@ -66,6 +68,6 @@ def score_ensemble(
 def _score(scorer: Scorer, members: Tensor, target: Tensor, mask: Tensor | None) -> dict[str, float]:
     size = members.shape[0]
     scorer.check_members(size)
-    mask = mask if mask is None else broadcast_mask(mask, target)
+    mask = mask if mask is None else broadcast_mask(torch.as_tensor(mask, device=target.device), target)
     columns = on_host(scorer.measure(members, target, mask))
     return {name: measure.value() for name, measure in scorer.measures(Sums(columns), size).items()}

@@ -74,8 +74,9 @@ def units_of(normalizer: Any, fields: Sequence[str] | None, function: Callable[[
             )
         stats = [normalizer.stats.get(name, {"std": 1.0, "mean": 0.0}) for name in fields]
         return Units(tuple(s["std"] for s in stats), tuple(s["mean"] for s in stats))
-    if hasattr(normalizer, "inverse_transform"):
-        return Units(function=normalizer.inverse_transform)
+    for name in ("inverse_transform", "denormalize", "unnormalize", "decode"):  # it may do more than mean and std say
+        if callable(inverse := getattr(normalizer, name, None)):
+            return Units(function=inverse)
     if isinstance(normalizer, Mapping) and {"mean", "std"} <= normalizer.keys():
         return _per_channel(normalizer["mean"], normalizer["std"])
     if isinstance(normalizer, tuple | list) and len(normalizer) == 2:

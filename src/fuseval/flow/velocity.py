@@ -44,7 +44,7 @@ class VelocityField(nn.Module):
         with torch.no_grad():
             if solver in TABLES:
                 if options:
-                    raise TypeError(f"solver {solver!r} takes no options; got {', '.join(options)}.")
+                    raise TypeError(f"solver {solver!r} takes no options; got {', '.join(options)}. Is it misspelt?")
                 return integrate(velocity, x_init, schedule(solver, n_steps, times, x_init.dtype))
             try:
                 from torchdiffeq import odeint

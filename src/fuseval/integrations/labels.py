@@ -11,7 +11,7 @@ from torch import Tensor
 from ..atomistic.conventions import TARGETS
 
 _WORDS = {"energy": "energy", "forces": "forces?", "stress": "stress|virials?"}
-_REFERENCE_TAGS = {"ref", "reference", "dft", "true", "target"}
+_REFERENCE_TAGS = {"ref", "reference", "dft", "vasp", "true", "target"}
 # With one of these in its name, a value is some other quantity.
 _OTHER_WORDS = re.compile(
     "weight|tol|cut|free|kin|fermi|cohesive|formation|binding|atom|interaction|node|local|gap|zero|max|norm|std|var|err|unit"
@@ -52,14 +52,17 @@ def _candidates(target: str, values: Mapping[str, Any]) -> dict[str, list[str]]:
 def choose_names(values: Mapping[str, Any], side: str, named: Mapping[str, str], taken: Collection[str] = ()) -> Names:
     """Where each target is among `values`. `side` is "reference" or "prediction"; `taken` keys serve the other."""
     names = {}
-    for target in _WORDS:
-        kinds = _candidates(target, {key: value for key, value in values.items() if key not in taken})
+    free = {key: value for key, value in values.items() if key not in taken}
+    candidates = {target: _candidates(target, free) for target in _WORDS}
+    # Beside real predictions, a reference name is a copy of the label.
+    only_references = not taken and not any(kinds["plain"] or kinds["other"] for kinds in candidates.values())
+    for target, kinds in candidates.items():
         if target in named:
             found = [key for key in values if key == named[target]]
         elif side == "reference":
             found = kinds["plain"] + kinds["reference"] or kinds["other"]
         else:
-            found = kinds["plain"] + kinds["other"] or kinds["reference"] * (not taken)
+            found = kinds["plain"] + kinds["other"] or kinds["reference"] * only_references
         if len(found) > 1:
             raise Ambiguous(side, target, found)
         if found:

@@ -32,8 +32,13 @@ def cpu_kernels() -> Any:
     return importlib.import_module(f"fuseval.{build}") if build else baseline
 
 
+@functools.cache
+def has_cuda_kernels() -> bool:
+    """They are built where nvcc was found at installation."""
+    return importlib.util.find_spec("fuseval._C_cuda") is not None
+
+
 def cuda_kernels() -> Any:
-    """The CUDA module. It exists where nvcc was found at installation."""
     return importlib.import_module("fuseval._C_cuda")
 
 
@@ -80,11 +85,15 @@ class Op:
             if type(value) is not Tensor or value.dtype not in KERNEL_DTYPES:
                 return self.fallback
         kind = "cpu" if value.is_cpu else value.device.type
-        name = choose(kind, os.environ.get("FUSEVAL_BACKEND"))[0]
+        forced = os.environ.get("FUSEVAL_BACKEND")
+        name = choose(kind, forced)[0]
         if name == "cpp":
             return self.cpu
-        takes = value.is_cuda if self.cuda else all(value.dtype != torch.float64 for value in values)
-        return functools.partial(self._on_gpu, value.device) if name == "triton" and takes else self.fallback
+        if self.cuda:
+            takes = kind == "cuda" and forced != "torch" and has_cuda_kernels()
+        else:
+            takes = name == "triton" and all(value.dtype != torch.float64 for value in values)
+        return functools.partial(self._on_gpu, value.device) if takes else self.fallback
 
     def _on_gpu(self, device: torch.device, *arguments: Any) -> Any:
         if not self.trusted.get(device, True):

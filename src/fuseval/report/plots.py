@@ -22,12 +22,13 @@ def _fields(report: Report, figure: Any) -> None:
     """The first channel of each kept sample; of a volume, its middle slice."""
     kept = report.fields
     names = ["target", "prediction", "error"] + ["spread"] * ("spread" in kept)
+    channel = ", channel 0" if kept["target"].ndim > 2 and kept["target"].shape[1] > 1 else ""
     lines = kept["target"].ndim <= 3
     grid = figure.subplots(len(kept["index"]), 2 if lines else len(names), squeeze=False)
     for row, axes in enumerate(grid):
         values = {name: kept[name][row] for name in names if name in kept}
         values = {name: value[0] if value.ndim > 1 else value for name, value in values.items()}
-        values["error"], title = values["prediction"] - values["target"], f"sample {kept['index'][row]}"
+        values["error"], title = values["prediction"] - values["target"], f"sample {kept['index'][row]}{channel}"
         if lines:
             for name in names:
                 axes[int(name in ("error", "spread"))].plot(values[name], label=name, color=f"C{names.index(name)}")
@@ -47,7 +48,7 @@ def _fields(report: Report, figure: Any) -> None:
             image = axis.imshow(value[len(value) // 2] if value.ndim == 3 else value, **styles.get(name, shared))
             axis.set(xticks=[], yticks=[])
             axis.set_title(f"{name}, {title}", **_TEXT)
-            figure.colorbar(image, ax=axis, shrink=0.8)
+            figure.colorbar(image, cax=axis.inset_axes((1.03, 0, 0.05, 1)))
 
 
 def _parity(report: Report, figure: Any) -> None:
