@@ -30,6 +30,7 @@ class Prediction(Job[Structures]):
     unit, grad, repeats, regroups_branching, fuses = "atoms and edges", True, 1.0, True, True
     obstacle, most_batches, variant = None, None, None
     poisons = 30.0, 0.1  # atoms far apart, and atoms nearly on top of each other
+    brief_is_whole = True
     least_cost = 4  # two atoms and their edges
 
     def __init__(self, model: Any, device: torch.device | str | None, targets: Sequence[str], recurring: bool) -> None:
@@ -42,6 +43,12 @@ class Prediction(Job[Structures]):
         # The forces in a perfect crystal are rounding errors. Most of a large energy is a constant, which
         # earns it a few roundings and no more.
         return max(0.1, min(magnitude, 20 + 0.015 * magnitude) if name == "energy" else magnitude)
+
+    def outputs_of(self, outputs: Outputs, rows: Structures, position: int) -> Outputs:
+        assert rows.shape is not None
+        first, count = int(rows.shape.atoms[:position].sum()), int(rows.shape.atoms[position])
+        spans = slice(position, position + 1), slice(first, first + count)
+        return {target: value[spans[TARGETS[target].per_atom]] for target, value in outputs.items()}
 
     def _call(self, model: Any, structures: Structures) -> Outputs:
         # Models write into their batch, so each call gets its own; the labels are read from the original.
@@ -66,9 +73,10 @@ class Prediction(Job[Structures]):
         shapes = [chunk.shape for chunk in chunks if chunk.shape is not None]
         if not pad:
             raise Blocked("these batches can't be padded to one shape")
-        structures = max(len(shape.atoms) for shape in shapes) * 5 // 4 + 2
-        atoms = _prime_from(max(int(shape.atoms.sum()) for shape in shapes) * 17 // 16 + structures + 1)
-        edges = max(int(shape.edges.sum()) for shape in shapes)
+        each = [(len(shape.atoms), int(shape.atoms.sum()), int(shape.edges.sum())) for shape in shapes]
+        structures, atoms, edges = map(max, zip(*each, strict=True))
+        structures, edges = structures * 5 // 4 + 2, edges * 65 // 64  # with room for later chunks
+        atoms = _prime_from(atoms * 17 // 16 + structures + 1)
         edges = edges and _prime_from(edges + (_prime_from(edges) == atoms) * atoms)
         size, layout = (structures, atoms, edges), chunks[0].layout
 

@@ -66,6 +66,7 @@ class Job(abc.ABC, Generic[R]):
     unit: str  # of `Rows.costs`
     least_cost: int  # a row that costs less says nothing about the model
     repeats: float  # how many brief runs a whole run is worth
+    brief_is_whole = False
     grad: bool  # whether the plain call runs under autograd
     poisons: tuple[float, float]  # extreme factors for `Rows.poisoned`
     regroups_branching: bool  # whether rows may be regrouped for a model that reads their values on the host
@@ -77,6 +78,10 @@ class Job(abc.ABC, Generic[R]):
     def size(self, name: str, magnitude: float) -> float:
         """What an error in this output is measured against, given its root mean square."""
         return magnitude
+
+    def outputs_of(self, outputs: Outputs, rows: R, position: int) -> Outputs:
+        """One row's share of the outputs."""
+        return {name: value[position : position + 1] for name, value in outputs.items()}
 
     @abc.abstractmethod
     def runner(self, model: Any) -> Runner[R]:

@@ -9,16 +9,16 @@ from typing import Any, Generic
 
 import torch
 
-from .execution import Execution
-from .guard import generator_states
+from .choice import Choice
+from .execution import Execution, Stale
 from .internals import uncompiled
 from .job import Blocked, Job, Outputs, R, discrepancy
 from .lanes import single_threaded
-from .plan import Plan, describe
+from .plan import Plan
 from .runners import eager
 from .screen import Faulty, Screening, Unsettled, screen
-from .trials import Choice, Trials, now, started
-from .windows import Window, windows
+from .trials import Trials, now
+from .windows import Rewindable, windows
 
 SHORTEST = 0.02  # seconds; a shorter plain pass can't repay the checks
 
@@ -110,22 +110,16 @@ class Pass(Generic[R]):
         if expected is not None and (reason := self._why_not_plan()):
             return rest, reason
 
-        self.preparing, stream = time.perf_counter() - began, windows(rest)
-        generators = generator_states(self.job.device)
-        window, began = next(stream), time.perf_counter()
-        execution = self._take_up(seen, window, stack)
-        if execution is None:
+        self.preparing, batches = time.perf_counter() - began, Rewindable(rest)
+        if not self._execute(seen, batches):
             stack.close()
-            execution = self._plan(first, window, expected, stack)
-        self.preparing, stream = (self.preparing + time.perf_counter() - began, itertools.chain([window], stream))
-        if execution is None:
-            return (batch for window in stream for batch in window.batches), None
-        execution.run(stream, self.consume, self.advance, generators)
-        if execution.failure:
-            self.dropped = execution.failure
-            self._give_up(execution.failure)
-        elif execution.out_of_memory and execution.rows:
-            memory.choice = replace(self.used, plan=replace(execution.plan, rows=max(1, execution.rows // 2)))
+            began = time.perf_counter()
+            seen_again = self._plan(first, batches, expected)
+            self.preparing += time.perf_counter() - began
+            if not (seen_again and self._execute(seen_again, batches)):
+                if memory.choice is None:
+                    self._give_up("no plan passes its check")
+                return batches.for_the_last_time(), None
         return (), None
 
     def _screen(self, first: R) -> Screening[R]:
@@ -152,32 +146,37 @@ class Pass(Generic[R]):
         finally:
             seen.state.restore()
 
-    def _plan(
-        self, first: R, window: Window[R], expected: Outputs | None, stack: contextlib.ExitStack
-    ) -> Execution[R] | None:
-        """Choose a plan, and take it up as a later pass would."""
+    def _plan(self, first: R, batches: Rewindable[R], expected: Outputs | None) -> Screening[R] | None:
+        """Choose a plan. Unless it is the plain one, screen the model again, as a later pass would."""
         memory, choice = self.memory, Choice(self.plain, "")
         try:
             seen = self._screen(first)
             expected, choice.deviation = expected or self._measure(first, seen), memory.deviation
+            trials = Trials(self.job, seen, next(windows(iter(batches))), choice, expected, memory.seconds or 0.0)
             with uncompiled():
-                trials = Trials(self.job, seen, window, choice, expected, memory.seconds or 0.0)
                 memory.choice = trials.run(self.count, self.compile, self.no_graphs)
-            execution = None if self._settled_on_plain() else self._take_up(self._screen(first), window, stack)
+            return None if self._settled_on_plain() else self._screen(first)
         except Blocked as blocked:
-            execution, memory.choice, self.dropped = None, None, str(blocked)
-        if memory.choice is None:
-            self._give_up("no plan passes its check")
-        return execution
+            memory.choice, self.dropped = None, str(blocked)
+            return None
 
-    def _take_up(self, seen: Screening[R], window: Window[R], stack: contextlib.ExitStack) -> Execution[R] | None:
-        """Start the remembered plan, or forget it if it no longer holds."""
+    def _execute(self, seen: Screening[R], batches: Rewindable[R]) -> bool:
+        """Run the pass under the remembered plan; or forget the plan, if it no longer holds."""
         if (choice := self.memory.choice) is None:
-            return None
+            return False
+        execution = Execution(self.job, choice, seen, eager(self.job, self.plain), self.consume, self.advance)
         try:
-            submit, runner, rows = stack.enter_context(started(self.job, choice, seen, window))
-        except Exception as error:
-            self.memory.choice, self.dropped = None, describe(error)
-            return None
+            execution.run(iter(batches), batches.forget)
+        except Stale as stale:
+            self.memory.choice, self.dropped = None, str(stale)
+            return False
+        finally:
+            self.preparing += execution.checking
         self.used = choice
-        return Execution(choice.plan, rows, submit, runner, eager(self.job, self.plain), seen, self.job)
+        if execution.failure:
+            self.dropped = execution.failure
+            self._give_up(execution.failure)
+        elif execution.out_of_memory and execution.rows:
+            fewer = max(1, execution.rows // 2)
+            self.memory.choice = replace(choice, plan=replace(choice.plan, rows=fewer))
+        return True

@@ -4,33 +4,25 @@ import contextlib
 import functools
 import queue
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..ops.row_program import release_saved_cells
+from .choice import Choice
 from .graphs import MOST_OPS, Graphs
 from .guard import frozen
 from .internals import uncompiled
 from .job import Blocked, Job, Outputs, R, Runner, Unfit
 from .lanes import lanes, replica
 from .plan import Plan
-from .program import Code, Tracer
+from .program import Tracer
 from .screen import STATEFUL
 from .snapshot import Snapshot
 from .tape import without_host_reads
 from .watch import Fingerprint
 
 Submit = Callable[..., Callable[[], Any]]  # starts function(*args); the result waits for its value
-
-
-@dataclass
-class Kept:
-    """What is costly to build and holds no weights."""
-
-    codes: dict[Any, Code] = field(default_factory=dict)
-    graphs: Graphs | None = None
 
 
 @contextlib.contextmanager
@@ -69,14 +61,14 @@ def eager(job: Job[R], plan: Plan, model: Any = None) -> Runner[R]:
     return run if plan == Plan() else in_modes
 
 
-def build(job: Job[R], plan: Plan, chunks: Sequence[R], kept: Kept, seen: Fingerprint, tolerance: float) -> Runner[R]:
+def build(job: Job[R], plan: Plan, chunks: Sequence[R], choice: Choice, seen: Fingerprint) -> Runner[R]:
     """Call this inside `setting`. The runner may be called from `plan.lanes` threads at once."""
     if plan.graphs:
-        return _graphed(job, plan, chunks[0], kept)
+        return _graphed(job, plan, chunks[0], choice)
     if plan.traced:
         threads = 1 if plan.lanes > 1 else torch.get_num_threads()
         modes = functools.partial(_modes, job, plan)
-        tracer = Tracer(job.device, modes, plan, threads, tolerance, job.size, seen, kept.codes)
+        tracer = Tracer(job.device, modes, plan, threads, choice.tolerance(job, plan), job.size, seen, choice.codes)
         return torch.inference_mode()(job.traced(tracer, chunks, plan.rows is not None))
     if plan.lanes == 1:
         return eager(job, plan)
@@ -97,12 +89,12 @@ def build(job: Job[R], plan: Plan, chunks: Sequence[R], kept: Kept, seen: Finger
     return on_a_replica
 
 
-def _graphed(job: Job[R], plan: Plan, sample: R, kept: Kept) -> Runner[R]:
+def _graphed(job: Job[R], plan: Plan, sample: R, choice: Choice) -> Runner[R]:
     run = eager(job, plan)
     tape = without_host_reads(lambda: run(sample, True), sample.tensors())
     if len(tape.steps) * job.repeats > MOST_OPS:
         raise Blocked(f"a run has more than {MOST_OPS} ops")
-    graphs = kept.graphs = kept.graphs or Graphs(job.device)
+    graphs = choice.graphs = choice.graphs or Graphs(job.device)
     graphs.keep_if((tape.steps, [value.data_ptr() for value in tape.weights.values()], job.variant))
 
     def replayed(rows: R, brief: bool) -> Outputs:

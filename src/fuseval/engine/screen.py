@@ -30,6 +30,7 @@ class Unsettled(Blocked):
 @dataclass
 class Screening(Generic[R]):
     rows: R
+    position: int | None  # of that row in the batch; None if `rows` is all of it
     outputs: Outputs  # of a brief plain run
     fingerprint: Fingerprint
     memory: int  # a generous estimate of the call's peak, in bytes
@@ -67,8 +68,8 @@ def screen(job: Job[R], plain: Runner[R], batch: R, whole: bool) -> Screening[R]
         raise (error if isinstance(error, Blocked) else Faulty(describe(error))) from None
     finally:
         state.restore()
-    peak = sum(watch.sizes) if job.grad else 8 * max(watch.sizes, default=0)
-    return Screening(rows, outputs, watch, peak, bool(changes), state)
+    peak = sum(watch.sizes) if job.grad else 16 * max(watch.sizes, default=0)
+    return Screening(rows, None if whole else start, outputs, watch, peak, bool(changes), state)
 
 
 def _scratch(old: Any, new: Any, read: set[int]) -> bool:

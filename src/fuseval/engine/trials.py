@@ -1,38 +1,22 @@
-"""Chooses a plan on the user's real batches, and checks it again in every pass."""
+"""Tries plans on the user's real batches."""
 
-import contextlib
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, Generic
+from dataclasses import dataclass, replace
+from typing import Generic
 
 import torch
 
 from ..ops import backend
-from .guard import modules_of
-from .job import Blocked, Job, Outputs, R, Runner, discrepancy
-from .plan import Plan, Situation, Verdict, describe, search
-from .runners import Kept, Submit, build, eager, setting
-from .screen import Screening, probe_rows
+from .choice import Choice
+from .job import Blocked, Job, Outputs, R
+from .plan import Plan, Situation, describe, search
+from .runners import build, eager, setting
+from .screen import Screening
 from .windows import Window, concatenated
 
-_CONVOLUTIONS = torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d
 _QUICK = 0.03  # seconds of plain work that make a trial
 _EXTRA_MEMORY = {"cpu": 256 << 20, "cuda": 1 << 30}  # for activations, beyond those of the loader's batch
-
-
-@dataclass
-class Choice:
-    """A plan, and what was learnt in making it."""
-
-    plan: Plan
-    reason: str
-    verdicts: list[Verdict] = field(default_factory=list)
-    deviation: float | None = None  # of bfloat16 from full precision
-    ops: list[Any] | None = None  # of the call whose rows were last probed thoroughly
-    kept: Kept = field(default_factory=Kept)
-    threads: int = 1  # chunks are cut for this many lanes, used or not, so that both trials share one trace
 
 
 def now(device: torch.device) -> float:
@@ -40,44 +24,6 @@ def now(device: torch.device) -> float:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(*[device] * (device.type == "cuda"))
     return time.perf_counter()
-
-
-def _tolerance(job: Job[R], plan: Plan, choice: Choice) -> float:
-    # By default cuDNN convolves in TF32 or not, depending on the batch size.
-    convolves = job.device.type == "cuda" and any(isinstance(m, _CONVOLUTIONS) for m in modules_of(job.model))
-    return max(
-        1e-9 if job.dtype == torch.float64 else 2e-3 if convolves else 5e-5, 3 * (choice.deviation or 0.0) * plan.bf16
-    )
-
-
-def _agree(job: Job[R], got: Outputs, expected: Outputs, tolerance: float) -> None:
-    if (gap := discrepancy(got, expected, job.size)) > tolerance:
-        raise Blocked(f"it differs from the plain call by {gap:.1e}")
-
-
-@contextlib.contextmanager
-def started(
-    job: Job[R], choice: Choice, seen: Screening[R], window: Window[R]
-) -> Iterator[tuple[Submit, Runner[R], int | None]]:
-    """Check a plan against the model as it is now, and set it up. The last item is the cost per call."""
-    plan, tolerance = choice.plan, _tolerance(job, choice.plan, choice)
-    if plan.lanes > 1 and seen.scratch and not plan.traced:
-        raise Blocked("the model keeps intermediate results between calls")
-    with setting(job, plan) as submit:
-        try:
-            rows = window.balanced(plan.rows, choice.threads)
-            chunks = window.chunks(rows)
-            runner = build(job, plan, chunks, choice.kept, seen.fingerprint, tolerance)
-            outputs = submit(runner, seen.rows, True)
-            if plan.rows is not None:
-                probe_rows(
-                    job, eager(job, Plan()), seen, _tolerance(job, Plan(), choice), choice.ops != seen.fingerprint.ops
-                )
-                choice.ops = seen.fingerprint.ops
-            _agree(job, outputs(), seen.outputs, tolerance)
-        finally:
-            seen.state.restore()
-        yield submit, runner, rows
 
 
 @dataclass
@@ -107,13 +53,10 @@ class Trials(Generic[R]):
         finally:
             self.seen.state.restore()
         if plan == choice.plan or (timed and best * work + self._overhead(plan) > plain * work):
-            choice.reason = "no lever repays its checks"
-            choice.verdicts = [
-                v._replace(kept=False, reason="the pass is too short for it") if v.kept else v for v in choice.verdicts
-            ]
-            choice.kept = Kept()
-        else:
-            choice.plan, choice.reason = (plan, f"in its trial the model call was {plain / best:.1f}x as fast")
+            short = "the pass is too short for it"
+            verdicts = [v._replace(kept=False, reason=short) if v.kept else v for v in choice.verdicts]
+            return Choice(choice.plan, "no lever repays its checks", verdicts, choice.deviation)
+        choice.plan, choice.reason = plan, f"in its trial the model call was {plain / best:.1f}x as fast"
         return choice
 
     def _situation(self, compile: bool, graphs: str | None) -> Situation:
@@ -122,8 +65,7 @@ class Trials(Generic[R]):
         try:
             if first.layout is None:
                 raise Blocked("these batches can't be merged or split")
-            probe_rows(job, eager(job, Plan()), seen, _tolerance(job, Plan(), self.choice), thorough=True)
-            self.choice.ops = seen.fingerprint.ops
+            self.choice.probe(job, seen, always=True)
             self._agree_at_the_start(eager(job, Plan())(first.take(0, 1), True), Plan())
         except Exception as error:
             mixes = describe(error)
@@ -152,12 +94,14 @@ class Trials(Generic[R]):
 
     def _trial(self, plan: Plan) -> float:
         """Seconds per unit of cost for a brief run, if the plan agrees with the plain call."""
-        job, tolerance = self.job, _tolerance(self.job, plan, self.choice)
+        job = self.job
         chunks = self.window.chunks(self.window.balanced(plan.rows, self.choice.threads))
-        quick = job.repeats == 1 and self.seconds * chunks[0].costs.sum() < _QUICK * self.window.batches[0].costs.sum()
+        quick = (
+            job.brief_is_whole and self.seconds * chunks[0].costs.sum() < _QUICK * self.window.batches[0].costs.sum()
+        )
         sample = chunks[: plan.lanes * (2 if quick else 1)]
         with setting(job, plan) as submit:
-            runner = build(job, plan, chunks, self.choice.kept, self.seen.fingerprint, tolerance)
+            runner = build(job, plan, chunks, self.choice, self.seen.fingerprint)
 
             def lap(repeats: int) -> tuple[float, list[Outputs]]:
                 begin = now(job.device)
@@ -177,14 +121,21 @@ class Trials(Generic[R]):
         got, expected = (
             {name: v[: shared.get(name)] for name, v in outputs.items()} for outputs in (got, self.expected)
         )
-        _agree(self.job, got, expected, _tolerance(self.job, plan, self.choice))
+        self.choice.agree(self.job, plan, got, expected)
 
     def _overhead(self, plan: Plan) -> float:
-        """The seconds that a pass spends on checking and setting up the plan."""
-        if plan.compiled or plan.graphs or plan.rows is None:
-            return 3 * self.seconds * (plan.rows is None)
-        choice = self.choice
-        begin = now(self.job.device)
-        with contextlib.suppress(Blocked), started(self.job, replace(choice, plan=plan), self.seen, self.window):
-            return now(self.job.device) - begin
-        return math.inf
+        """The seconds that a pass spends on screening, checking and setting up the plan."""
+        job, choice = self.job, replace(self.choice, plan=plan)
+        if plan.rows is None:
+            return 3 * self.seconds
+        begin = now(job.device)
+        with setting(job, plan):
+            build(
+                job,
+                plan,
+                self.window.chunks(self.window.balanced(plan.rows, choice.threads)),
+                choice,
+                self.seen.fingerprint,
+            )
+            choice.probe(job, self.seen)
+        return 1.5 * (now(job.device) - begin)

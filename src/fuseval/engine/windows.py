@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic
@@ -62,7 +61,7 @@ class Window(Generic[R]):
 def windows(batches: Iterator[R]) -> Iterator[Window[R]]:
     held: list[R] = []
     size = 0
-    for batch in map(operator.methodcaller("owned"), batches):
+    for batch in batches:
         if held and (size >= WINDOW_BYTES or batch.layout is None or batch.layout != held[0].layout):
             yield Window(held, "memory" if batch.layout == held[0].layout else "layout")
             held, size = [], 0
@@ -70,6 +69,29 @@ def windows(batches: Iterator[R]) -> Iterator[Window[R]]:
         size += sum(value.nbytes + 512 for value in batch.tensors())
     if held:
         yield Window(held, "data")
+
+
+class Rewindable(Generic[R]):
+    """Batches that can be read ahead, and from the start again until `forget` is called."""
+
+    def __init__(self, batches: Iterator[R]) -> None:
+        self._batches, self._held = batches, list[R]()
+        self._holding = True
+
+    def __iter__(self) -> Iterator[R]:
+        yield from self._held
+        for batch in self._batches:
+            batch = batch.owned()
+            if self._holding:
+                self._held.append(batch)
+            yield batch
+
+    def forget(self) -> None:
+        """A reading that is under way goes on."""
+        self._held, self._holding = [], False
+
+    def for_the_last_time(self) -> Iterator[R]:
+        return itertools.chain(self._held, self._batches)
 
 
 def concatenated(parts: list[Outputs]) -> Outputs:
