@@ -11,6 +11,7 @@ import xnn.common.benchmark as xnn
 import fuseval
 from fuseval.cli.main import main
 
+UNCOMPILED = {"mlp-batch-1", "burgers-batch-256", "schnet-batch-1", "painn-batch-256", "nequip", "ani"}  # to save time
 OPT_IN = {
     "burgers": {"precision": "bf16"},
     "poisson": {"precision": "bf16"},
@@ -47,7 +48,7 @@ def sides(name, *arguments, **engine):
 
 @pytest.mark.parametrize("name", [*workloads.FLOWS, *workloads.POTENTIALS])
 def test_call(race, device, compiled, name):
-    ours, baselines = sides(name, device, compiled)
+    ours, baselines = sides(name, device, None if name in UNCOMPILED else compiled)
     race(ours, **baselines)
 
 

@@ -93,7 +93,7 @@ class Fingerprint(Watch):
         self.ops: list[Any] = []
         self.details: list[Any] = []
         self.outside: dict[int, Tensor] = {}  # by identity, in the order of their first use
-        self.sizes: list[int] = []  # of the results, in bytes
+        self.sizes: list[int] = []  # of the results, in bytes; 0 for a view of a weight
         self._results: dict[int, int] = {}  # by identity: their position in the call
 
     def saw(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
@@ -105,7 +105,7 @@ class Fingerprint(Watch):
             self._note(kwargs.values())
         for value in (result,) if isinstance(result, Tensor) else tensors_in(result):
             self._results[id(value)] = len(self.sizes)
-            self.sizes.append(value.numel() * value.element_size())
+            self.sizes.append(value.numel() * value.element_size() if memory(value) in self.made else 0)
 
     def _note(self, values: Any) -> None:
         for value in values:
