@@ -11,7 +11,8 @@ import xnn.common.benchmark as xnn
 import fuseval
 from fuseval.cli.main import main
 
-UNCOMPILED = {"mlp-batch-1", "burgers-batch-256", "schnet-batch-1", "painn-batch-256", "nequip", "ani"}  # to save time
+# The compiled reference aborts the process on mace, in torch 2.13. The rest are left out to save time.
+UNCOMPILED = {"mace", "mlp-batch-1", "burgers-batch-256", "schnet-batch-1", "painn-batch-256", "nequip", "ani"}
 OPT_IN = {
     "burgers": {"precision": "bf16"},
     "poisson": {"precision": "bf16"},
@@ -36,10 +37,10 @@ def potential_sides(name, device, compiled, **engine):
     faster = compiled and compiled(workloads.potential(name, device)[0], dynamic=True)
 
     def reference(model):
-        return model and (lambda: xnn.score(xnn.collect_predictions(model, loader, device, targets), ["mae", "rmse"]))
+        return lambda: xnn.score(xnn.collect_predictions(model, loader, device, targets), ["mae", "rmse"])
 
     ours = fuseval.AtomisticEvaluator(model, loader, targets, **engine)
-    return ours, {"reference": reference(model), "compiled": reference(faster)}
+    return ours, {"reference": reference(model), "compiled": compiled and reference(faster)}
 
 
 def sides(name, *arguments, **engine):
