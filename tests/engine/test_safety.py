@@ -43,6 +43,8 @@ def test_the_process_is_left_as_it_was(every_lever, make):
 
 @pytest.mark.parametrize("failure", [ZeroDivisionError("the model's own"), KeyboardInterrupt(), "Ctrl-C"], ids=str)
 def test_a_failure_in_a_lane(every_lever, failure):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+
     def call(model, x, condition, t):
         if condition.max() > 100 and 0.11 < t[0] < 0.13:
             if failure != "Ctrl-C":

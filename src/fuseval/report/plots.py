@@ -64,7 +64,7 @@ def _parity(report: Report, figure: Any) -> None:
         if len(label) <= 2000:
             axis.scatter(label, prediction, s=8, alpha=0.6, linewidths=0)
         else:
-            image = axis.hist2d(label, prediction, 150, (span, span), norm=LogNorm(), rasterized=True)[3]
+            image = axis.hist2d(label, prediction, 150, range=(span, span), norm=LogNorm(), rasterized=True)[3]
             figure.colorbar(image, ax=axis, shrink=0.7, label="points")
         axis.plot(span, span, color="0.4", linewidth=0.6)
         axis.set(xlim=span, ylim=span, aspect="equal", xlabel="reference", ylabel="prediction")
