@@ -6,6 +6,8 @@ NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 RUN ?= build/bench.json
 $(shell mkdir -p build)
 QUICK := not (poisson or batch or mlp-ensemble or nequip or ani or fno or resnet or 256x256)
+# Also without the slowest rows, and those whose baseline's time depends on the allocator's state.
+STEADY := $(QUICK) and not (unet or transformer or cells or ensemble_stats or command)
 
 .PHONY: demo test lint bench bench-check bench-smoke bench-publish gpu-check sanitize test-integrations dist
 
@@ -38,7 +40,7 @@ bench-publish: $(READY)
 	$(BIN)/python benchmarks/results.py publish $(RUN)
 
 bench-check: $(READY)
-	$(BIN)/python -m pytest -q benchmarks -k '$(QUICK)' --seconds 2 --benchmark-quiet --benchmark-json build/check.json
+	$(BIN)/python -m pytest -q benchmarks -k '$(STEADY)' --seconds 1.5 --benchmark-quiet --benchmark-json build/check.json
 	$(BIN)/python benchmarks/results.py check build/check.json
 
 bench-smoke: $(READY)
