@@ -1,11 +1,21 @@
 """Every benchmark is a race: its baselines run between its rounds, and the ratios are saved with it."""
 
+import ctypes
+import platform
 import statistics
 import time
 import warnings
 
 import pytest
 import torch
+
+
+def pytest_configure():
+    """Have glibc keep freed memory. Otherwise page faults slow the references, by an amount that varies twofold."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def pytest_addoption(parser):

@@ -11,16 +11,12 @@ from flowpde.flows import NeuralODEFlow
 from flowpde.objectives import FlowMatchingObjective
 from flowpde.utils import metrics
 from flowpde.utils.uq_metrics import UQMetrics
-from xnn.common.data import AtomicGraph
+from workloads import label, predicted
 
 import fuseval
 from fuseval import ops
 
 NORMALIZER, FIELDS = (FieldNormalizer({"u": {"mean": 3.0, "std": 0.5}, "p": {"mean": -2.0, "std": 4.0}}), ["u", "p"])
-
-
-def label(shape):
-    return "x".join(map(str, shape))
 
 
 def read(*tensors):
@@ -70,10 +66,7 @@ def test_trivial_solve(race, device, shape):
 @pytest.fixture
 def atoms(device):
     """4,096 structures of 64 atoms, and predictions for them."""
-    owner = torch.arange(4096, device=device).repeat_interleave(64)
-    out = {"energy": torch.randn(4096, device=device).double(), "forces": torch.randn(len(owner), 3, device=device)}
-    labels = {name: torch.randn_like(values) for name, values in out.items()}
-    batch = AtomicGraph(out["forces"], torch.randint_like(owner, 1, 9), None, None, owner, owner.bincount(), **labels)
+    out, batch = predicted(4096, 64, device)
     return types.SimpleNamespace(out=out, batch=batch, table=torch.randn(119, device=device).double())
 
 

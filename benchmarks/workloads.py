@@ -8,7 +8,7 @@ from flowpde.objectives import FlowMatchingObjective
 from torch import nn
 from torch.utils.data import DataLoader
 from xnn.common.config import from_dict
-from xnn.common.data import AtomicDataset, collate
+from xnn.common.data import AtomicDataset, AtomicGraph, collate
 from xnn.common.models import ForceStressOutput, build_model
 
 METRICS = ["rel_l2", "h1", "mae", "rel_max"]
@@ -82,6 +82,11 @@ POTENTIALS = {
 }
 
 
+def label(value):
+    """A shape or a dtype, in a benchmark's name."""
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value).removeprefix("torch.")
+
+
 def awake(model):
     """Fill the layers that start at zero: such a model predicts nothing."""
     for parameter in model.parameters():
@@ -90,12 +95,12 @@ def awake(model):
     return model
 
 
-def flow(name, device="cpu"):
+def flow(name, device="cpu", samples=None):
     """Return an objective, its loader, and the evaluator's options."""
-    build, shape, batch_size, samples, members = FLOWS[name]
+    build, shape, batch_size, usual, members = FLOWS[name]
     torch.manual_seed(0)
     model = NeuralODEFlow(awake(build()), target_key="target", condition_key="input")
-    data = [{"input": torch.randn(shape), "target": torch.randn(shape)} for _ in range(samples)]
+    data = [{"input": torch.randn(shape), "target": torch.randn(shape)} for _ in range(samples or usual)]
     options = {"metrics": METRICS, "ensemble_size": members}
     return FlowMatchingObjective(model).to(device), DataLoader(data, batch_size), options
 
@@ -116,6 +121,14 @@ def structures(count, periodic, atoms=None):
             "forces": rng.normal(size=(n, 3)),
             **({"cell": spacing * side * np.eye(3), "stress": stress + stress.T} if periodic else {}),
         }
+
+
+def predicted(structures, atoms, device="cpu"):
+    """Random predictions, and a batch without edges that holds their labels."""
+    owner = torch.arange(structures, device=device).repeat_interleave(atoms)
+    out = {"energy": torch.randn(structures, device=device).double(), "forces": torch.randn(len(owner), 3, device=device)}
+    labels = {name: torch.randn_like(values) for name, values in out.items()}
+    return out, AtomicGraph(out["forces"], torch.randint_like(owner, 1, 9), None, None, owner, owner.bincount(), **labels)
 
 
 def xnn_model(name, species=(1, 6, 8), stress=False, **options):
