@@ -15,5 +15,7 @@ PYBIND11_MODULE(FUSEVAL_MODULE, module) {
   KERNEL(pack_filters);
   KERNEL(convolution);
   KERNEL(group_norm);
+  KERNEL(layer_norm);
+  KERNEL(attention);
   KERNEL(row_program);
 }

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from fuseval import FlowEvaluator, VelocityField
+from fuseval.engine.program import Code, Program
+from fuseval.engine.tape import Role, Tape
 
 
 class Formula(nn.Module):
@@ -49,6 +51,17 @@ def fields(count=22, shape=(1, 8)):
 def kept(evaluator):
     """The levers that the last call used."""
     return {name.strip() for name in re.findall(r"^  (.{21}) kept", evaluator.explain(), re.MULTILINE)}
+
+
+def traced(function, inputs, plan, row_counts=()):
+    """Record `function(*inputs)`. Returns its replay, which takes a list, and what each call of that runs."""
+    tape = Tape([(value, Role.STATE) for value in inputs])
+    with tape.watching():
+        outputs = function(*inputs)
+    code = Code(tape, {name: tape.slot(value) for name, value in outputs.items()}, plan, row_counts)
+    replay = Program(code, tape.weights, [0.0], inputs[0].device).given([])
+    nodes = code.stages[Role.STATE].module.graph.nodes
+    return lambda values: replay(values, 0.0), [node.target for node in nodes if node.op == "call_function"]
 
 
 def molecules(sizes, **fields):

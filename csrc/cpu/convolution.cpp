@@ -1,13 +1,13 @@
-// Channels-last convolution by Winograd's method. A block of tiles is transformed, multiplied and
-// transformed back while it is in the cache.
+// Channels-last convolution. A block of tiles is gathered, multiplied and written back while it is in the cache.
+// Along the last two axes the taps may go through Winograd's transform; all other taps count as further channels.
 #include "cpu/linear.h"
 #include "cpu/winograd.h"
 
 namespace fuseval::cpu {
 namespace {
 
-// Calls body(Y, X) with the transforms of a filter of 1 × k or k × k taps, k = 3, 5 or 7.
-template <int Taps = 3, class Body>
+// Calls body(Y, X) with the transforms of a filter of 1 × k or k × k taps, k = 1, 3, 5 or 7.
+template <int Taps = 1, class Body>
 void with_transforms(Extent filter, Body body) {
   if constexpr (Taps < 7)
     if (filter[1] != Taps) return with_transforms<Taps + 2>(filter, body);
@@ -15,32 +15,39 @@ void with_transforms(Extent filter, Body body) {
   else body(Winograd<Taps>{}, Winograd<Taps>{});
 }
 
-// A channels-last image, and a tile's corner in it.
-struct Window {
-  Index sample, top, left;
+struct Axis {
+  Index size, results, taps, stride, dilation;
+  const Index* sources;  // for each position on the padded axis, one in the input; -1 for a zero
+
+  Index length() const { return (results - 1) * stride + (taps - 1) * dilation + 1; }
+
+  // The i-th position that a result reads.
+  Index source(Index result, Index i) const {
+    const Index at = result * stride + i * dilation;
+    return at < length() ? sources[at] : -1;
+  }
+
+  // The first result of each tile. A tile's results lie `dilation` apart.
+  std::vector<Index> corners(Index outputs) const {
+    std::vector<Index> all;
+    for (Index first = 0; first < results; first += outputs * dilation)
+      for (Index at = first; at < std::min(results, first + dilation); ++at) all.push_back(at);
+    return all;
+  }
 };
 
-struct Images {
-  Index height, width, channels, size;
-
-  bool has(Index y, Index x) const { return 0 <= y && y < height && 0 <= x && x < width; }
-  Index at(Window w) const { return ((w.sample * height + w.top) * width + w.left) * channels; }
+struct Tile {
+  Index sample, plane, top, left;
 };
 
-// Writes the transform of one tile: point p goes to `to + p * slot`.
-template <class Y, class X, bool Inside>
-void spread_tile(float* to, Index slot, const float* x, Images in, Window w) {
-  for (Index c = 0; c < in.channels; c += float_lanes) {
+// Writes the transform of a tile's pixels: point p goes to `to + p * slot`.
+template <class Y, class X>
+void spread_tile(float* to, Index slot, const float* (&pixels)[Y::points][X::points], Index channels) {
+  for (Index c = 0; c < channels; c += lanes<float>) {
     Floats rows[X::points][Y::points], d[X::points], v[8];
     for (int i = 0; i < Y::points; ++i) {
-      const Index start = in.at(w) + i * in.width * in.channels + c;
 #pragma GCC unroll 8
-      for (int j = 0; j < X::points; ++j) {
-        // Lanes past the last channel hold the next pixel, which the product never reads.
-        const Index at = start + j * in.channels;
-        if (Inside) d[j] = load<Floats>(x + at);
-        else d[j] = in.has(w.top + i, w.left + j) ? load<Floats>(x + at, in.size - at) : Floats{};
-      }
+      for (int j = 0; j < X::points; ++j) d[j] = load(pixels[i][j] + c, channels - c);
       X::spread(v, d);
 #pragma GCC unroll 8
       for (int j = 0; j < X::points; ++j) rows[j][i] = v[j];
@@ -53,96 +60,137 @@ void spread_tile(float* to, Index slot, const float* x, Images in, Window w) {
   }
 }
 
+// The reverse: writes `count` results, which lie `steps` floats apart.
 template <class Y, class X>
-void gather_tile(float* y, const float* from, Index slot, const float* bias, const float* residual, Images out,
-                 Window w) {
-  const Index height = std::min<Index>(Y::outputs, out.height - w.top), width = out.width - w.left;
-  for (Index c = 0; c < out.channels; c += float_lanes) {
-    const Index lanes = out.channels - c;
-    const Floats offset = bias ? load<Floats>(bias + c, lanes) : Floats{};
+void gather_tile(float* to, Extent count, Extent steps, const float* from, Index slot, const float* bias,
+                 Index channels) {
+  for (Index c = 0; c < channels; c += lanes<float>) {
+    const Floats offset = bias ? load(bias + c, channels - c) : Floats{};
     Floats rows[Y::outputs][X::points], m[Y::points], v[4];
     for (int j = 0; j < X::points; ++j) {
 #pragma GCC unroll 8
-      for (int i = 0; i < Y::points; ++i) m[i] = load<Floats>(from + (i * X::points + j) * slot + c);
+      for (int i = 0; i < Y::points; ++i) m[i] = load(from + (i * X::points + j) * slot + c);
       Y::gather(v, m);
 #pragma GCC unroll 8
       for (int i = 0; i < Y::outputs; ++i) rows[i][j] = v[i];
     }
-    for (Index i = 0; i < height; ++i) {
+    for (Index i = 0; i < count[0]; ++i) {
       X::gather(v, rows[i]);
 #pragma GCC unroll 8
-      for (int j = 0; j < X::outputs; ++j) {
-        if (j >= width) break;
-        const Index at = out.at(w) + (i * out.width + j) * out.channels + c;
-        store(y + at, residual ? v[j] + offset + load<Floats>(residual + at, lanes) : v[j] + offset, lanes);
-      }
+      for (int j = 0; j < X::outputs; ++j)
+        if (j < count[1]) store(to + i * steps[0] + j * steps[1] + c, v[j] + offset, channels - c);
     }
   }
 }
+
+template <class Y, class X>
+struct Convolution {
+  static constexpr Index points = Y::points * X::points;
+  Axis z, y, x;
+  Index inputs, outputs;
+  std::vector<float> zeros = std::vector<float>(inputs);
+
+  Index depth() const { return z.taps * y.taps / Y::taps * x.taps / X::taps * inputs; }
+
+  void spread(float* to, Index slot, const float* image, Tile tile) const {
+    for (Index a = 0; a < z.taps; ++a) {
+      const Index plane = z.source(tile.plane, a);
+      for (Index b = 0; b < y.taps; b += Y::taps) {
+        for (Index c = 0; c < x.taps; c += X::taps, to += inputs) {
+          Index columns[X::points];
+          for (int j = 0; j < X::points; ++j) columns[j] = x.source(tile.left, c + j) * inputs;
+          const float* pixels[Y::points][X::points];
+          for (int i = 0; i < Y::points; ++i) {
+            const Index row = y.source(tile.top, b + i);
+            const Index start = ((tile.sample * z.size + plane) * y.size + row) * x.size * inputs;
+            for (int j = 0; j < X::points; ++j)
+              pixels[i][j] = (plane | row | columns[j]) < 0 ? zeros.data() : image + start + columns[j];
+          }
+          spread_tile<Y, X>(to, slot, pixels, inputs);
+        }
+      }
+    }
+  }
+
+  void gather(float* out, const float* from, Index slot, const float* bias, const Epilogue& epilogue, Tile tile) const {
+    const Index first = ((tile.sample * z.results + tile.plane) * y.results + tile.top) * x.results + tile.left;
+    const Index down = y.dilation * x.results;
+    Extent count = {Y::outputs, X::outputs};
+    while (tile.top + (count[0] - 1) * y.dilation >= y.results) --count[0];
+    while (tile.left + (count[1] - 1) * x.dilation >= x.results) --count[1];
+    gather_tile<Y, X>(out + first * outputs, count, {down * outputs, x.dilation * outputs}, from, slot, bias, outputs);
+    for (Index i = 0; i < count[0] && !epilogue.first.empty(); ++i)
+      finish(epilogue, out, outputs, first + i * down, count[1], x.dilation);
+  }
+
+  void run(float* out, const float* image, const float* packed, const float* bias, const Epilogue& epilogue,
+           Index samples) const {
+    const std::vector<Index> tops = y.corners(Y::outputs), lefts = x.corners(X::outputs);
+    const Index down = tops.size(), across = lefts.size(), tiles = samples * z.results * down * across;
+    const Index pitch = padded(std::max(depth() - inputs + padded(inputs), outputs));
+    constexpr Index most = 48;  // tiles that share one reading of the filters
+    const Index block = ceil_div(ceil_div(tiles, ceil_div(tiles, most)), 6) * 6;
+    const Index slot = block * pitch + strip;  // the extra line spreads the slots over the cache's sets
+    parallel_blocks(tiles, block, tiles * points * depth() * outputs / 32, [&](Index begin, Index end) {
+      float* slots = scratch<float>((points + 1) * slot);
+      Tile own[most];
+      for (Index i = 0; i < end - begin; ++i) {
+        const Index line = (begin + i) / across, plane = line / down;
+        own[i] = {plane / z.results, plane % z.results, tops[line % down], lefts[(begin + i) % across]};
+        spread(slots + slot + i * pitch, slot, image, own[i]);
+      }
+      // Each product lands in the slot that the one before has freed.
+      for (Index p = 0; p < points; ++p) {
+        const float* matrix = packed + p * depth() * padded(outputs);
+        multiply<float>(slots + p * slot, pitch, slots + (p + 1) * slot, pitch, matrix, nullptr, end - begin, depth(),
+                        padded(outputs));
+      }
+      for (Index i = 0; i < end - begin; ++i) gather(out, slots + i * pitch, slot, bias, epilogue, own[i]);
+    });
+  }
+};
 
 }  // namespace
 
 // G g Gᵀ for every filter, in float64, as one packed (inputs, outputs) matrix per point.
 void pack_filters(Out<float> out, In<float> weight, Index inputs, Index outputs, Extent filter) {
   with_transforms(filter, [&](auto y, auto x) {
-    constexpr int height = y.points - y.outputs + 1, width = x.points - x.outputs + 1;
     const Index matrix = inputs * padded(outputs);
     parallel_for(matrix / strip, matrix * y.points * x.points, [&](Index row) {
       const Index first = row / inputs * strip, input = row % inputs;
-      double half[height][x.points][strip] = {};
-      for (int a = 0; a < height; ++a) {
-        for (int b = 0; b < width; ++b) {
+      double half[y.taps][x.points][strip] = {};
+      for (int a = 0; a < y.taps; ++a) {
+        for (int b = 0; b < x.taps; ++b) {
           double g[strip] = {};
           for (Index c = 0; c < std::min(strip, outputs - first); ++c)
-            g[c] = weight[(((first + c) * inputs + input) * height + a) * width + b];
+            g[c] = weight[(((first + c) * inputs + input) * y.taps + a) * x.taps + b];
           for (int j = 0; j < x.points; ++j)
             for (Index c = 0; c < strip; ++c) half[a][j][c] += x.matrices.filter[j][b] * g[c];
         }
       }
-      for (int point = 0; point < y.points * x.points; ++point) {
-        double u[strip] = {};
-        for (int a = 0; a < height; ++a)
-          for (Index c = 0; c < strip; ++c) u[c] += y.matrices.filter[point / x.points][a] * half[a][point % x.points][c];
-        std::copy_n(u, strip, out + point * matrix + row * strip);
+      for (int i = 0; i < y.points; ++i) {
+        for (int j = 0; j < x.points; ++j) {
+          double u[strip] = {};
+          for (int a = 0; a < y.taps; ++a)
+            for (Index c = 0; c < strip; ++c) u[c] += y.matrices.filter[i][a] * half[a][j][c];
+          std::copy_n(u, strip, out + (i * x.points + j) * matrix + row * strip);
+        }
       }
     });
   });
 }
 
-void convolution(Out<float> out, In<float> x, In<float> packed, In<float> bias, In<float> residual, Index samples,
-                 Index inputs, Index outputs, Extent image, Extent filter, Extent padding) {
-  const Images source{image[0], image[1], inputs, samples * image[0] * image[1] * inputs};
-  const Images result{image[0] + 2 * padding[0] - filter[0] + 1, image[1] + 2 * padding[1] - filter[1] + 1, outputs, 0};
-  with_transforms(filter, [&](auto along_y, auto along_x) {
-    using Y = decltype(along_y);
-    using X = decltype(along_x);
-    constexpr Index points = Y::points * X::points;
-    const Index down = ceil_div(result.height, Y::outputs), across = ceil_div(result.width, X::outputs);
-    const Index tiles = samples * down * across, pitch = padded(std::max(inputs, outputs));
-    // Filters too large for the cache are streamed, and so shared by more tiles.
-    const Index most = points * inputs * outputs > 1 << 18 ? 48 : 24;
-    const Index block = ceil_div(ceil_div(tiles, ceil_div(tiles, most)), 6) * 6;
-    const Index slot = block * pitch + strip;  // the extra line spreads the slots over the cache's sets
-    const auto window = [&](Index tile, Extent shift) {
-      return Window{tile / (down * across), tile / across % down * Y::outputs - shift[0],
-                    tile % across * X::outputs - shift[1]};
-    };
-    parallel_blocks(tiles, block, tiles * points * inputs * outputs / 32, [&](Index begin, Index end) {
-      float* slots = scratch<float>((points + 1) * slot);
-      for (Index tile = begin; tile < end; ++tile) {
-        const Window w = window(tile, padding), last = {w.sample, w.top + Y::points - 1, w.left + X::points - 1};
-        const bool inside = source.has(w.top, w.left) && source.has(last.top, last.left) &&
-                            source.at(last) + padded(inputs) <= source.size;
-        const auto spread = inside ? spread_tile<Y, X, true> : spread_tile<Y, X, false>;
-        spread(slots + slot + (tile - begin) * pitch, slot, x, source, w);
-      }
-      // Each product lands in the slot that the one before has freed.
-      for (Index p = 0; p < points; ++p)
-        multiply(slots + p * slot, pitch, slots + (p + 1) * slot, pitch, packed + p * inputs * padded(outputs), nullptr,
-                 end - begin, inputs, padded(outputs));
-      for (Index tile = begin; tile < end; ++tile)
-        gather_tile<Y, X>(out, slots + (tile - begin) * pitch, slot, bias, residual, result, window(tile, {0, 0}));
-    });
+void convolution(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> packed, In<float> bias,
+                 In<Index> geometry, Index samples, Index inputs, Index outputs) {
+  Axis axes[3];
+  const Index* next = geometry + 2;
+  for (Axis& axis : axes) {
+    axis = {next[0], next[1], next[2], next[3], next[4], next + 5};
+    next = axis.sources + axis.length();
+  }
+  with_transforms({geometry[0], geometry[1]}, [&](auto along_y, auto along_x) {
+    const Convolution<decltype(along_y), decltype(along_x)> layer{axes[0], axes[1], axes[2], inputs, outputs};
+    layer.run(out, x, packed, bias, epilogue, samples);
   });
 }
 

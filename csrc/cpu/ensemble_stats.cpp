@@ -12,8 +12,8 @@ void add_gaps(double* gaps, const double* d, Index ensemble, Index n) {
     for (Index j = 0; j <= i; ++j) {
       const double *a = d + i * pitch, *b = d + (j == i ? ensemble : j) * pitch;
       Doubles absolute = {}, squared = {};
-      for (Index p = 0; p < n; p += double_lanes) {
-        const Doubles gap = load<Doubles>(a + p) - load<Doubles>(b + p);
+      for (Index p = 0; p < n; p += lanes<double>) {
+        const Doubles gap = load(a + p) - load(b + p);
         absolute += magnitude(gap), squared += gap * gap;
       }
       gaps[i * ensemble + j] += total(absolute);
@@ -27,17 +27,17 @@ void add_gaps(double* gaps, const double* d, Index ensemble, Index n) {
 void add_counts(Index* counts, const double* d, const bool* mask, Index ensemble, Index n) {
   const Doubles zero = {}, one = zero + 1;
   const double last = ensemble - 1;
-  for (Index p = 0; p < n; p += double_lanes) {
+  for (Index p = 0; p < n; p += lanes<double>) {
     Doubles below = zero, ties = zero, under = zero - HUGE_VAL, over = zero + HUGE_VAL;
     for (Index m = 0; m < ensemble; ++m) {
-      const Doubles v = load<Doubles>(d + m * pitch + p);
+      const Doubles v = load(d + m * pitch + p);
       below += v < 0 ? one : zero, ties += v == 0 ? one : zero;
       under = (v < 0) & (v > under) ? v : under, over = (v > 0) & (v < over) ? v : over;
     }
     const Doubles between = below - 1 + under / (under - over);
     const Doubles low = ties > 0 ? below : between, high = ties > 0 ? below + ties - 1 : between;
     const Doubles level = larger(larger(2 * low - last, last - 2 * high), zero) * (100 / last) - 1e-9;
-    for (Index lane = 0; lane < std::min(double_lanes, n - p); ++lane) {
+    for (Index lane = 0; lane < std::min(lanes<double>, n - p); ++lane) {
       if (mask && !mask[p + lane]) continue;
       const bool inside = ties[lane] > 0 || (below[lane] > 0 && below[lane] < ensemble && level[lane] <= 100);
       ++counts[Index(below[lane])];
@@ -67,7 +67,7 @@ void ensemble_stats(Out<double> gaps, Out<Index> counts, Array members, Array ta
         double* row = d + m * pitch;
         widen(row, members, m * samples * size + first, n);
         for (Index i = 0; i < n; ++i) row[i] = scored && !scored[i] ? 0 : (row[i] - y[i]) * factor[i];
-        std::fill_n(row + n, double_lanes, 0.0);
+        std::fill_n(row + n, lanes<double>, 0.0);
       }
       add_gaps(gaps + task * 2 * ensemble * ensemble, d, ensemble, n);
       add_counts(counts + task * (ensemble + 1 + level_bins), d, scored, ensemble, n);

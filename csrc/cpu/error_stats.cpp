@@ -8,11 +8,11 @@ using Sums = ErrorSums<double>;
 
 void add_components(Sums& sums, const double* prediction, const double* label, Index n) {
   Index i = 0;
-  if (n >= 2 * double_lanes) {
-    ErrorSums<Doubles> lanes;
-    for (; i + double_lanes <= n; i += double_lanes) lanes.add(load<Doubles>(prediction + i), load<Doubles>(label + i));
+  if (n >= 2 * lanes<double>) {
+    ErrorSums<Doubles> wide;
+    for (; i + lanes<double> <= n; i += lanes<double>) wide.add(load(prediction + i), load(label + i));
     for (int c = 0; c < Sums::vectors; ++c)
-      for (int lane = 0; lane < double_lanes; ++lane) sums.merge(c, lanes.column[c][lane]);
+      for (int lane = 0; lane < lanes<double>; ++lane) sums.merge(c, wide.column[c][lane]);
   }
   for (; i < n; ++i) sums.add(prediction[i], label[i]);
 }

@@ -1,34 +1,69 @@
 // eˣ and log(1 + x) on SIMD vectors, to an ulp or two.
 #pragma once
 
-#include "cpu/machine.h"
+#include <array>
+#include <limits>
+
+#include "cpu/vectors.h"
 
 namespace fuseval::cpu {
 
-// 2ⁿ eʳ with |r| ≤ ln 2 / 2, and eʳ from its Taylor series. Results below 1e-37 are zero.
-inline Floats exponential(Floats x) {
-  const Floats zero = {}, shifter = zero + 0x1.8p23f;
-  const Floats clamped = x > 89 ? zero + 89 : x;
-  const Floats rounded = clamped * 1.44269504f + shifter, n = rounded - shifter;
-  const Floats r = (clamped - n * 0.693359375f) + n * 2.12194440e-4f;
-  Floats series = r * (2.f / 5040) + 2.f / 720;  // doubled, so that 2ⁿ⁻¹ below can't overflow early
-#pragma GCC unroll 8
-  for (float term : {2.f / 120, 2.f / 24, 2.f / 6, 1.f, 2.f, 2.f}) series = series * r + term;
-  const Floats power = bit_cast<Floats>((bit_cast<Bits>(rounded) + 126) << 23);
-  return x < -86 ? zero : series * power;
+// Σ c[i] xⁱ
+template <class V, std::size_t N>
+ALWAYS_INLINE V polynomial(V x, const std::array<Lane<V>, N>& c) {
+  V sum = x * c[N - 1] + c[N - 2];
+#pragma GCC unroll 16
+  for (int i = N - 3; i >= 0; --i) sum = sum * x + c[i];
+  return sum;
 }
 
-inline Floats silu(Floats x) { return x / (1 + exponential(-x)); }
+template <class T>
+struct Format {
+  static constexpr int fraction_bits = std::numeric_limits<T>::digits - 1;
+  static constexpr int bias = std::numeric_limits<T>::max_exponent - 1;
+  static constexpr T ln2 = 0.693147180559945309417;
+  using Bits = Vector<std::make_unsigned_t<Lane<Integers<Vector<T>>>>>;
+
+  // The first coefficients of a series: as many as float32 or float64 needs.
+  template <int Single, int Double, class Term>
+  static constexpr auto series(Term term) {
+    std::array<T, sizeof(T) == 4 ? Single : Double> c = {};
+    for (std::size_t i = 0; i < c.size(); ++i) c[i] = term(i);
+    return c;
+  }
+};
+
+constexpr double factorial(int n) { return n ? n * factorial(n - 1) : 1; }
+
+// 2ⁿ eʳ with |r| ≤ ln 2 / 2, and eʳ from its Taylor series. Results near the smallest normal number are zero.
+template <class V>
+ALWAYS_INLINE V exponential(V x) {
+  using T = Lane<V>;
+  using F = Format<T>;
+  // Doubled, so that 2ⁿ⁻¹ below can't overflow early.
+  constexpr auto taylor = F::template series<8, 14>([](int i) { return 2 / factorial(i); });
+  constexpr T most = (F::bias + 1.25) * F::ln2, least = (3 - F::bias) * F::ln2;
+  constexpr T shifter = (3ll << (F::fraction_bits - 1)) + F::bias - 1;
+  const V zero = {}, clamped = most < x ? zero + most : x;
+  const V rounded = clamped * T(1.442695040888963407360) + shifter, n = rounded - shifter;
+  const V r = (clamped - n * T(0.693359375)) + n * T(2.121944400546905827679e-4);
+  const V power = bit_cast<V>(bit_cast<typename F::Bits>(rounded) << F::fraction_bits);
+  return x < least ? zero : polynomial(r, taylor) * power;
+}
 
 // n ln 2 + log m with 1 + x = 2ⁿ m, m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
-inline Floats log_one_plus(Floats x) {
-  const Floats zero = {}, u = 1 + x;
-  const Integers n = bit_cast<Integers>(bit_cast<Bits>(u) - 0x3f3504f3) >> 23;
-  const Floats m = bit_cast<Floats>(bit_cast<Bits>(u) - (bit_cast<Bits>(n) << 23));
-  const Floats f = n == 0 ? x : m - 1, s = f / (2 + f), z = s * s;
-  const Floats series = (((z * (2.f / 9) + 2.f / 7) * z + 2.f / 5) * z + 2.f / 3) * z;
-  const Floats result = __builtin_convertvector(n, Floats) * 0.693147181f + (f - s * (f - series));
-  return (u > 0) & (u < HUGE_VALF) ? result : u == 0 ? zero - HUGE_VALF : u > 0 ? u : zero + NAN;
+template <class V>
+ALWAYS_INLINE V log_one_plus(V x) {
+  using T = Lane<V>;
+  using F = Format<T>;
+  using Bits = typename F::Bits;
+  constexpr auto atanh = F::template series<4, 10>([](int i) { return 2.0 / (2 * i + 3); });
+  const V zero = {}, u = 1 + x, infinity = zero + T(HUGE_VAL);
+  const auto n = bit_cast<Integers<V>>(bit_cast<Bits>(u) - bit_cast<Bits>(zero + T(M_SQRT1_2))) >> F::fraction_bits;
+  const V m = bit_cast<V>(bit_cast<Bits>(u) - (bit_cast<Bits>(n) << F::fraction_bits));
+  const V f = n == 0 ? x : m - 1, s = f / (2 + f), z = s * s;
+  const V result = __builtin_convertvector(n, V) * F::ln2 + (f - s * (f - polynomial(z, atanh) * z));
+  return (u > 0) & (u < infinity) ? result : u == 0 ? -infinity : u > 0 ? u : zero + T(NAN);
 }
 
 }  // namespace fuseval::cpu

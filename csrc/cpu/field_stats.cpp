@@ -27,7 +27,7 @@ struct Fields {
 
   // Takes `n` points, of which those past the end of the tensors are zeros.
   Points<double> stage(Staged& to, Index first, Index n) const {
-    const Index padded = ceil_div(n, double_lanes) * double_lanes;
+    const Index padded = ceil_div(n, lanes<double>) * lanes<double>;
     first = std::min(first, size), n = std::min(n, size - first);
     widen(to.target, target, first, n), widen(to.prediction, members, first, n);
     if (ensemble > 1) {
@@ -65,13 +65,13 @@ template <int Axes, class T>
 void sums(double* out, Points<T> here, const Points<T>* next, const Axis* axes, Index position, Index n, double scale,
           double shift) {
   constexpr bool staged = std::is_same_v<T, double>;
-  const Doubles zero = {}, lane = lane_numbers();
+  const Doubles zero = {}, lane = lane_numbers<double>();
   Doubles e2 = {}, e1 = {}, top = {}, d1 = {}, d2 = {}, size = {}, scored = {}, deviation = {}, var = {};
   Doubles de2[Axes + 1] = {}, dy2[Axes + 1] = {}, phase[Axes + 1], advance[Axes + 1];
   for (int a = 0; a < Axes; ++a) {
     const double period = axes[a].period;
-    phase[a] = lane + double(position ? position % axes[a].period : 0), advance[a] = zero + double_lanes;
-    for (Index turns = 0; turns * period < double_lanes; ++turns) {
+    phase[a] = lane + double(position ? position % axes[a].period : 0), advance[a] = zero + lanes<double>;
+    for (Index turns = 0; turns * period < lanes<double>; ++turns) {
       phase[a] = phase[a] >= period ? phase[a] - period : phase[a];
       advance[a] = advance[a] >= period ? advance[a] - period : advance[a];
     }
@@ -82,7 +82,7 @@ void sums(double* out, Points<T> here, const Points<T>* next, const Axis* axes, 
 
   const auto step = [&](Index i, auto whole) {
     auto keep = lane < double(n - i);
-    if (staged && here.weight) keep &= load<Doubles>(here.weight + i) > 0;
+    if (staged && here.weight) keep &= load(here.weight + i) > 0;
     const auto kept = [&](Doubles v) { return whole ? v : keep ? v : zero; };
     const Doubles y = widened(here.target + i), e = widened(here.prediction + i) - y;
     const Doubles gap = magnitude(kept(e)), d = kept(y - pivot);
@@ -90,7 +90,7 @@ void sums(double* out, Points<T> here, const Points<T>* next, const Axis* axes, 
     size += magnitude(kept(y * scale + shift));
     if (staged && here.weight) scored += kept(zero + 1);
     if (staged && here.variance) {
-      const Doubles v = kept(load<Doubles>(here.variance + i));
+      const Doubles v = kept(load(here.variance + i));
       var += v, deviation += square_root(v);
     }
 #pragma GCC unroll 3
@@ -98,7 +98,7 @@ void sums(double* out, Points<T> here, const Points<T>* next, const Axis* axes, 
       const double period = axes[a].period;
       auto pair = phase[a] < period - axes[a].stride;
       if (!whole) pair &= keep;
-      if (staged && here.weight) pair &= load<Doubles>(next[a].weight + i) > 0;
+      if (staged && here.weight) pair &= load(next[a].weight + i) > 0;
       const Doubles next_y = widened(next[a].target + i), next_e = widened(next[a].prediction + i) - next_y;
       const Doubles de = pair ? next_e - e : zero, dy = pair ? next_y - y : zero;
       de2[a] += de * de, dy2[a] += dy * dy;
@@ -106,8 +106,8 @@ void sums(double* out, Points<T> here, const Points<T>* next, const Axis* axes, 
     }
   };
   Index i = 0;
-  for (; i + double_lanes <= n && !(staged && here.weight); i += double_lanes) step(i, std::true_type{});
-  for (; i < n; i += double_lanes) step(i, std::false_type{});
+  for (; i + lanes<double> <= n && !(staged && here.weight); i += lanes<double>) step(i, std::true_type{});
+  for (; i < n; i += lanes<double>) step(i, std::false_type{});
 
   const double points = staged && here.weight ? total(scored) : n, drift = total(d1), mean = points ? drift / points : 0;
   const double a = std::fabs(scale), aa = a * a;
@@ -139,7 +139,7 @@ void stretch(double* out, const Fields& fields, const Axis* axes, Index first, I
   // Float32 is read in place as far as the loop's look-ahead stays inside the tensors.
   const bool plain = fields.ensemble == 1 && !fields.mask && fields.members.type == Type::float32 &&
                      fields.target.type == Type::float32;
-  Index done = plain ? std::clamp<Index>(fields.size - first - double_lanes - (Axes ? axes[0].stride : 0), 0, n) : 0;
+  Index done = plain ? std::clamp<Index>(fields.size - first - lanes<double> - (Axes ? axes[0].stride : 0), 0, n) : 0;
   const auto in_place = [&](Index at) {
     return Points<float>{static_cast<float*>(fields.members.data) + at, static_cast<float*>(fields.target.data) + at, {}, {}};
   };

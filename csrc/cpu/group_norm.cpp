@@ -1,59 +1,69 @@
-// Channels-last group normalisation, with the addition before it and the SiLU after it.
-#include "cpu/exponential.h"
+// Channels-last group normalisation.
+#include "cpu/machine.h"
 
 namespace fuseval::cpu {
+namespace {
 
-void group_norm(Out<float> out, In<float> x, In<float> offset, In<float> weight, In<float> bias, Index samples,
-                Index points, Index channels, Index groups, double epsilon, bool activate) {
-  const Index size = points * channels, members = channels / groups, run = 64;
-  parallel_for(samples, samples * size, [&](Index sample) {
-    const float* in = x + sample * size;
-    // Each channel's mean and scatter: runs summed in float32 about their first point, merged in float64.
-    double *mean = scratch<double>(2 * channels), *scatter = mean + channels;
-    std::fill_n(mean, 2 * channels, 0.0);
-    for (Index first = 0; first < points; first += run) {
-      const Index n = std::min(run, points - first);
-      const double share = double(n) / (first + n), per_point = 1.0 / n;
-      for (Index c = 0; c < channels; c += float_lanes) {
-        const float* column = in + first * channels + c;
-        const Index lanes = std::min(float_lanes, channels - c);
-        const Floats pivot = load<Floats>(column, lanes);
-        Floats sum = {}, squares = {};
-        for (Index p = 1; p < n; ++p) {
-          const Floats d = load<Floats>(column + p * channels, size - (first + p) * channels - c) - pivot;
-          sum += d, squares += d * d;
-        }
-        float sums[2][float_lanes];
-        store(sums[0], sum), store(sums[1], squares);
-        for (Index i = 0; i < lanes; ++i) {
-          const double drift = sums[0][i] * per_point, gap = column[i] + drift - mean[c + i];
-          scatter[c + i] += sums[1][i] - drift * sums[0][i] + gap * gap * first * share;
-          mean[c + i] += gap * share;
-        }
-      }
+constexpr Index run = 64;  // points that are summed in float32
+
+// Adds each channel's Σ d and Σ d² over `n` points, where d is a value minus the channel's `pivot`.
+void add_moments(double* sums, double* squares, const float* in, const float* pivot, Index n, Index channels) {
+  for (Index c = 0; c < channels; c += lanes<float>) {
+    const Index left = channels - c;
+    const Floats centre = load(pivot + c, left);
+    Floats sum[4] = {}, square[4] = {};  // independent chains of additions
+    const auto add = [&](int chain, Index point) {
+      const Floats d = load(in + point * channels + c, left) - centre;
+      sum[chain] += d, square[chain] += d * d;
+    };
+    Index p = 0;
+    for (; p + 4 <= n; p += 4) add(0, p), add(1, p + 1), add(2, p + 2), add(3, p + 3);
+    for (; p < n; ++p) add(0, p);
+    float totals[2][lanes<float>];
+    store(totals[0], (sum[0] + sum[1]) + (sum[2] + sum[3]));
+    store(totals[1], (square[0] + square[1]) + (square[2] + square[3]));
+    for (Index i = 0; i < lanes<float>; i += lanes<double>) {
+      store(sums + c + i, load(sums + c + i) + widened(totals[0] + i));
+      store(squares + c + i, load(squares + c + i) + widened(totals[1] + i));
     }
-    // y = (x - centre) gain + lift
-    const Index pitch = ceil_div(channels, float_lanes) * float_lanes;
+  }
+}
+
+}  // namespace
+
+void group_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> weight, In<float> bias, Index samples,
+                Index points, Index channels, Index groups, double epsilon) {
+  const Index members = channels / groups, pitch = ceil_div(channels, lanes<float>) * lanes<float>;
+  const double share = 1.0 / (points * members);
+  parallel_for(samples, samples * points * channels, [&](Index sample) {
+    const float* in = x + sample * points * channels;
+    double *sums = scratch<double>(2 * pitch), *squares = sums + pitch;
     float *centre = scratch<float>(3 * pitch), *gain = centre + pitch, *lift = gain + pitch;
-    const auto added = [&](Index c) { return offset ? offset[sample * channels + c] : 0.f; };
-    for (Index first = 0; first < channels; first += members) {
-      double middle = 0, variance = 0;
-      for (Index c = first; c < first + members; ++c) middle += mean[c] += added(c);
-      middle *= 1.0 / members;
-      for (Index c = first; c < first + members; ++c) variance += scatter[c] + points * (mean[c] - middle) * (mean[c] - middle);
-      const float inverse = 1 / std::sqrt(float(variance * (1.0 / (points * members)) + epsilon));
-      for (Index c = first; c < first + members; ++c)
-        centre[c] = middle - added(c), gain[c] = weight ? weight[c] * inverse : inverse, lift[c] = bias ? bias[c] : 0;
-    }
-    float* to = out + sample * size;
-    for (Index at = 0; at < size; at += channels) {
-      for (Index c = 0; c < channels; c += float_lanes) {
-        // A vector may run over into the next point, which is written after this one.
-        const Index left = size - at - c;
-        const Floats y = (load<Floats>(in + at + c, left) - load<Floats>(centre + c)) * load<Floats>(gain + c) +
-                         load<Floats>(lift + c);
-        store(to + at + c, activate ? silu(y) : y, left);
+    std::fill_n(centre, 3 * pitch, 0.f);
+    // The moments are taken about zero. Where they cancel, they are taken again about the mean that they gave.
+    for (bool again = true, first_try = true; again; first_try = false) {
+      std::fill_n(sums, 2 * pitch, 0.0), again = false;
+      for (Index p = 0; p < points; p += run)
+        add_moments(sums, squares, in + p * channels, centre, std::min(run, points - p), channels);
+      for (Index first = 0; first < channels; first += members) {
+        double drift = 0, square = 0;
+        for (Index c = first; c < first + members; ++c) drift += sums[c] * share, square += squares[c] * share;
+        const float variance = larger(0.0, square - drift * drift) + epsilon, inverse = 1 / std::sqrt(variance);
+        again |= first_try && !(drift * drift < 4 * variance);
+        for (Index c = first; c < first + members; ++c) centre[c] += drift, gain[c] = inverse;
       }
+    }
+    for (Index c = 0; c < channels; ++c) gain[c] *= weight ? weight[c] : 1, lift[c] = bias ? bias[c] : 0;
+
+    float* to = out + sample * points * channels;
+    for (Index first = 0, block = ceil_div(2048, channels); first < points; first += block) {
+      const Index n = std::min(block, points - first), width = channels;
+      for (Index c = 0; c < width; c += lanes<float>) {
+        const Floats a = load(centre + c), b = load(gain + c), d = load(lift + c);
+        for (Index at = first * width + c; at < (first + n) * width; at += width)
+          store(to + at, (load(in + at, width - c) - a) * b + d, width - c);
+      }
+      finish(epilogue, out, channels, sample * points + first, n);
     }
   });
 }

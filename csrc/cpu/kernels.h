@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "common/array.h"
@@ -27,24 +28,35 @@ void atomization(Out<double> out, Array prediction, Array label, In<Index> numbe
 bool error_stats(Out<double> out, Array prediction, Array label, In<bool> keep, In<Index> group, Index rows,
                  Index width, Index groups, bool vectors);
 
-void pack(Out<float> out, In<float> matrix, Index depth, Index columns, Index row_stride, Index column_stride);
-
-// `activation` is 0 for none, 1 for ReLU and 2 for SiLU. It comes before the residual is added.
-void linear(Out<float> out, In<float> x, In<float> packed, In<float> bias, In<float> residual, Index rows, Index depth,
-            Index columns, int activation);
-
+// The layers. Each writes rows of channels, and applies its epilogue to them: three numbers a step, and the operands.
+using Epilogue = std::pair<std::vector<Index>, std::vector<In<float>>>;
 using Extent = std::array<Index, 2>;  // height, width
+
+// Applies an epilogue to `count` rows of `out`, from `first` on and `step` apart.
+void finish(const Epilogue& epilogue, float* out, Index channels, Index first, Index count, Index step = 1);
+
+// In these two, all tensors have the type of `out`: float32, or float64 with no epilogue.
+void pack(Array out, In<void> matrix, Index depth, Index columns, Index row_stride, Index column_stride);
+void linear(Array out, const Epilogue& epilogue, In<void> x, In<void> packed, In<void> bias, Index rows, Index depth,
+            Index columns);
 
 void pack_filters(Out<float> out, In<float> weight, Index inputs, Index outputs, Extent filter);
 
-void convolution(Out<float> out, In<float> x, In<float> packed, In<float> bias, In<float> residual, Index samples,
-                 Index inputs, Index outputs, Extent image, Extent filter, Extent padding);
+void convolution(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> packed, In<float> bias,
+                 In<Index> geometry, Index samples, Index inputs, Index outputs);
 
-void group_norm(Out<float> out, In<float> x, In<float> offset, In<float> weight, In<float> bias, Index samples,
-                Index points, Index channels, Index groups, double epsilon, bool activate);
+void group_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> weight, In<float> bias, Index samples,
+                Index points, Index channels, Index groups, double epsilon);
 
-// Returns false if an index is out of range.
-bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<float>>& tensors, Out<float> saved,
-                 Index slots, Index rows, Index cells);
+void layer_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> weight, In<float> bias, Index rows,
+                Index channels, float epsilon);
+
+// `inputs` are the queries, which have this `shape`, the keys and the values. Their last stride is 1.
+void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 3> inputs,
+               std::array<std::array<Index, 4>, 3> strides, std::array<Index, 4> shape, Index keys, float scale);
+
+// The tensors that are no indices have the type of `saved`. Returns false if an index is out of range.
+bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<void>>& tensors, Array saved, Index slots,
+                 Index rows, Index cells);
 
 }  // namespace fuseval::cpu

@@ -1,55 +1,54 @@
 #include "cpu/linear.h"
 
-#include "cpu/exponential.h"
-
 namespace fuseval::cpu {
 namespace {
 
 // A tile of 6 rows by `widest` vectors fills the register file.
 constexpr int widest = vector_bytes == 64 ? 4 : 2;
 
+template <class T>
 struct Product {
-  float* out;
+  T* out;
   Index out_pitch;
-  const float* x;
+  const T* x;
   Index x_pitch;
-  const float *packed, *bias;
+  const T *packed, *bias;
   Index rows, depth, columns;
 
   template <int Rows, int Vectors>
   void tile(Index row, Index column) const {
-    Floats sum[Rows][Vectors];
-    const float* weights[Vectors];
+    Vector<T> sum[Rows][Vectors];
+    const T* weights[Vectors];
 #pragma GCC unroll 8
     for (int v = 0; v < Vectors; ++v) {
-      const Index c = column + v * float_lanes;
+      const Index c = column + v * lanes<T>;
       weights[v] = packed + c / strip * strip * depth + c % strip;
-      const Floats start = bias ? load<Floats>(bias + c, columns - c) : Floats{};
+      const Vector<T> start = bias ? load(bias + c, columns - c) : Vector<T>{};
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) sum[r][v] = start;
     }
-    const float* in = x + row * x_pitch;
+    const T* in = x + row * x_pitch;
     for (Index k = 0; k < depth; ++k) {
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 8
-        for (int v = 0; v < Vectors; ++v) sum[r][v] += in[r * x_pitch + k] * load<Floats>(weights[v] + k * strip);
+        for (int v = 0; v < Vectors; ++v) sum[r][v] += in[r * x_pitch + k] * load(weights[v] + k * strip);
       }
     }
-    float* to = out + row * out_pitch + column;
-    const Index pitch = out_pitch, left = columns - column - (Vectors - 1) * float_lanes;
+    T* to = out + row * out_pitch + column;
+    const Index pitch = out_pitch, left = columns - column - (Vectors - 1) * lanes<T>;
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v)
-        store(to + r * pitch + v * float_lanes, sum[r][v], v + 1 < Vectors ? float_lanes : left);
+        store(to + r * pitch + v * lanes<T>, sum[r][v], v + 1 < Vectors ? lanes<T> : left);
     }
   }
 
   template <int Vectors = widest>
   void panel(Index column) const {
     if constexpr (Vectors > 1)
-      if (columns - column <= (Vectors - 1) * float_lanes) return panel<Vectors - 1>(column);
+      if (columns - column <= (Vectors - 1) * lanes<T>) return panel<Vectors - 1>(column);
     Index row = 0;
     for (; row + 6 <= rows; row += 6) tile<6, Vectors>(row, column);
     if (row + 4 <= rows) tile<4, Vectors>(row, column), row += 4;
@@ -60,31 +59,53 @@ struct Product {
 
 }  // namespace
 
-void multiply(float* out, Index out_pitch, const float* x, Index x_pitch, const float* packed, const float* bias,
-              Index rows, Index depth, Index columns) {
-  const Product product{out, out_pitch, x, x_pitch, packed, bias, rows, depth, columns};
-  for (Index column = 0; column < columns; column += widest * float_lanes) product.panel(column);
+template <class T>
+void pack_matrix(T* out, const T* matrix, Index depth, Index columns, Index row_stride, Index column_stride) {
+  for (Index c = 0; c < padded(columns); c += lanes<T>) {
+    T* to = out + c / strip * strip * depth + c % strip;
+    for (Index k = 0; column_stride == 1 && k < depth; ++k)
+      store(to + k * strip, c < columns ? load(matrix + k * row_stride + c, columns - c) : Vector<T>{});
+    for (Index k = 0; column_stride != 1 && k < depth; k += lanes<T>) {
+      Vector<T> v[lanes<T>];
+#pragma GCC unroll 16
+      for (int i = 0; i < lanes<T>; ++i)
+        v[i] = c + i < columns ? load(matrix + (c + i) * column_stride + k, depth - k) : Vector<T>{};
+      transpose(v);
+#pragma GCC unroll 16
+      for (int i = 0; i < lanes<T>; ++i)
+        if (k + i < depth) store(to + (k + i) * strip, v[i]);
+    }
+  }
 }
 
-void pack(Out<float> out, In<float> matrix, Index depth, Index columns, Index row_stride, Index column_stride) {
-  parallel_blocks(columns, strip, depth * columns, [&](Index begin, Index end) {
-    float* to = out + begin * depth;
-    for (Index k = 0; k < depth; ++k)
-      for (Index c = begin; c < begin + strip; ++c) *to++ = c < end ? matrix[k * row_stride + c * column_stride] : 0;
+template <class T>
+void multiply(T* out, Index out_pitch, const T* x, Index x_pitch, const T* packed, const T* bias, Index rows,
+              Index depth, Index columns) {
+  const Product<T> product{out, out_pitch, x, x_pitch, packed, bias, rows, depth, columns};
+  for (Index column = 0; column < columns; column += widest * lanes<T>) product.panel(column);
+}
+
+template void pack_matrix(float*, const float*, Index, Index, Index, Index);
+template void multiply(float*, Index, const float*, Index, const float*, const float*, Index, Index, Index);
+
+void pack(Array out, In<void> matrix, Index depth, Index columns, Index row_stride, Index column_stride) {
+  visit_full(out, [&](auto* to) {
+    using T = std::decay_t<decltype(*to)>;
+    pack_matrix(to, static_cast<const T*>(matrix.data), depth, columns, row_stride, column_stride);
   });
 }
 
-void linear(Out<float> out, In<float> x, In<float> packed, In<float> bias, In<float> residual, Index rows, Index depth,
-            Index columns, int activation) {
+void linear(Array out, const Epilogue& epilogue, In<void> x, In<void> packed, In<void> bias, Index rows, Index depth,
+            Index columns) {
   const Index block = 6 * ceil_div(rows, 6 * ceil_div(rows, 120));
-  parallel_blocks(rows, block, rows * depth * columns / 32, [&](Index begin, Index end) {
-    multiply(out + begin * columns, columns, x + begin * depth, depth, packed, bias, end - begin, depth, columns);
-    for (Index at = begin * columns; (activation || residual) && at < end * columns; at += float_lanes) {
-      const Index left = end * columns - at;
-      Floats y = load<Floats>(out + at, left);
-      y = activation == 1 ? (y < 0 ? Floats{} : y) : activation == 2 ? silu(y) : y;
-      store(out + at, residual ? y + load<Floats>(residual + at, left) : y, left);
-    }
+  visit_full(out, [&](auto* y) {
+    using T = std::decay_t<decltype(*y)>;
+    const auto typed = [](In<void> input) { return static_cast<const T*>(input.data); };
+    parallel_blocks(rows, block, rows * depth * columns / 32, [&](Index begin, Index end) {
+      multiply(y + begin * columns, columns, typed(x) + begin * depth, depth, typed(packed), typed(bias), end - begin,
+               depth, columns);
+      if constexpr (std::is_same_v<T, float>) finish(epilogue, y, columns, begin, end - begin);
+    });
   });
 }
 

@@ -1,4 +1,4 @@
-// The matrix product under `linear` and `convolution`.
+// The matrix product under the layer kernels.
 #pragma once
 
 #include "cpu/machine.h"
@@ -10,8 +10,13 @@ constexpr Index strip = 16;
 
 inline Index padded(Index columns) { return ceil_div(columns, strip) * strip; }
 
-// out = x · packed + bias on the calling thread. Rows of `x` and `out` lie `*_pitch` floats apart.
-void multiply(float* out, Index out_pitch, const float* x, Index x_pitch, const float* packed, const float* bias,
-              Index rows, Index depth, Index columns);
+// Both run on the calling thread. One of the matrix's strides is 1.
+template <class T>
+void pack_matrix(T* out, const T* matrix, Index depth, Index columns, Index row_stride, Index column_stride);
+
+// out = x · packed + bias. Rows of `x` and `out` lie `*_pitch` values apart.
+template <class T>
+void multiply(T* out, Index out_pitch, const T* x, Index x_pitch, const T* packed, const T* bias, Index rows,
+              Index depth, Index columns);
 
 }  // namespace fuseval::cpu

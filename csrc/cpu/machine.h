@@ -1,94 +1,22 @@
-// Threads and SIMD vectors for the instruction set that this module is built for.
+// Threads and working memory.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
-#include <type_traits>
-
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 #include "cpu/kernels.h"
+#include "cpu/vectors.h"
 
 namespace fuseval::cpu {
-
-#if defined(__AVX512F__)
-constexpr int vector_bytes = 64;
-#elif defined(__AVX2__)
-constexpr int vector_bytes = 32;
-#else
-constexpr int vector_bytes = 16;
-#endif
-
-typedef float Floats __attribute__((vector_size(vector_bytes)));
-typedef double Doubles __attribute__((vector_size(vector_bytes)));
-typedef std::int32_t Integers __attribute__((vector_size(vector_bytes)));
-typedef std::uint32_t Bits __attribute__((vector_size(vector_bytes)));
-constexpr Index float_lanes = vector_bytes / 4, double_lanes = vector_bytes / 8;
-
-// Loads and stores take the first `count` lanes, if there are fewer than a vector holds.
-template <class V, class T>
-inline V load(const T* from, Index count = sizeof(V) / sizeof(T)) {
-  V v;
-  if (count * sizeof(T) >= sizeof v) return memcpy(&v, from, sizeof v), v;
-  T some[sizeof v / sizeof(T)] = {};
-  std::copy_n(from, count, some);
-  return memcpy(&v, some, sizeof v), v;
-}
-
-inline void store(float* to, Floats v, Index count = float_lanes) {
-  if (count >= float_lanes) return (void)memcpy(to, &v, sizeof v);
-  float some[float_lanes];
-  memcpy(some, &v, sizeof v);
-  std::copy_n(some, count, to);
-}
-
-inline Doubles widened(const double* from) { return load<Doubles>(from); }
-
-inline Doubles widened(const float* from) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_cvtps_pd(0xff, _mm256_loadu_ps(from));  // GCC would convert in halves
-#elif defined(__AVX2__)
-  return _mm256_cvtps_pd(_mm_loadu_ps(from));
-#else
-  return Doubles{from[0], from[1]};
-#endif
-}
-
-inline Doubles lane_numbers() {
-  constexpr double numbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
-  return load<Doubles>(numbers);
-}
-
-// Combines the lanes pairwise, halving the vector each time.
-template <int Bytes = vector_bytes, class V, class Combine>
-inline double fold(V v, Combine combine) {
-  if constexpr (Bytes == 16) {
-    return combine(v[0], v[1]);
-  } else {
-    typedef double Half __attribute__((vector_size(Bytes / 2)));
-    Half halves[2];
-    memcpy(halves, &v, Bytes);
-    return fold<Bytes / 2>(combine(halves[0], halves[1]), combine);
-  }
-}
-
-inline double total(Doubles v) { return fold(v, [](auto a, auto b) { return a + b; }); }
-inline double highest(Doubles v) { return fold(v, [](auto a, auto b) { return a > b ? a : b; }); }
-
-template <class V>
-inline V square_root(V v) {
-#pragma omp simd
-  for (std::size_t lane = 0; lane < sizeof v / sizeof v[0]; ++lane) v[lane] = std::sqrt(v[lane]);
-  return v;
-}
 
 // Converts `count` values, from index `first` on, to float64.
 inline void widen(double* to, Array from, Index first, Index count) {
   from.visit([&](auto* values) {
     for (Index i = 0; i < count; ++i) to[i] = values[first + i];
   });
+}
+
+// As `Array::visit`, for an array that is float32 or float64.
+template <class Body>
+inline auto visit_full(Array array, Body body) {
+  return array.type == Type::float64 ? body(static_cast<double*>(array.data)) : body(static_cast<float*>(array.data));
 }
 
 // The type in which elementwise arithmetic on T is done.

@@ -9,7 +9,7 @@ namespace fuseval::cpu {
 
 template <int Taps>
 struct Winograd {
-  static constexpr int outputs = Taps == 1 ? 1 : Taps == 7 ? 2 : 4;
+  static constexpr int taps = Taps, outputs = Taps == 1 ? 1 : Taps == 7 ? 2 : 4;
   static constexpr int points = outputs + Taps - 1;
 
   struct Matrices {
@@ -40,7 +40,7 @@ struct Winograd {
   }();
 
   // Σ row[i] v[i] over i = first, first + step, ...; unrolling drops the zero coefficients.
-  static inline __attribute__((always_inline)) Floats dot(const float* row, const Floats* v, int first, int step) {
+  static ALWAYS_INLINE Floats dot(const float* row, const Floats* v, int first, int step) {
     Floats sum = -Floats{};  // adding to -0 is exact, so the compiler may omit it
 #pragma GCC unroll 8
     for (int i = first; i < points; i += step)
@@ -49,7 +49,7 @@ struct Winograd {
   }
 
   // Bᵀ d. The rows of the nodes ±p share their even and their odd terms.
-  static inline __attribute__((always_inline)) void spread(Floats* v, const Floats* d) {
+  static ALWAYS_INLINE void spread(Floats* v, const Floats* d) {
     v[0] = dot(matrices.input[0], d, 0, 1);
     v[points - 1] = dot(matrices.input[points - 1], d, 0, 1);
 #pragma GCC unroll 8
@@ -60,12 +60,13 @@ struct Winograd {
   }
 
   // Aᵀ m. Even outputs take the sum at the nodes ±p, odd ones the difference.
-  static inline __attribute__((always_inline)) void gather(Floats* y, const Floats* m) {
+  static ALWAYS_INLINE void gather(Floats* y, const Floats* m) {
 #pragma GCC unroll 8
     for (int i = 0; i < outputs; ++i) {
       y[i] = i == 0 ? m[0] : i == outputs - 1 ? m[points - 1] : -Floats{};
 #pragma GCC unroll 8
-      for (int p = 1; p + 1 < points; p += 2) y[i] += matrices.output[i][p] * (i % 2 ? m[p] - m[p + 1] : m[p] + m[p + 1]);
+      for (int p = 1; p + 1 < points; p += 2)
+        y[i] += matrices.output[i][p] * (i % 2 ? m[p] - m[p + 1] : m[p] + m[p + 1]);
     }
   }
 };

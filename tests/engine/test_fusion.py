@@ -1,17 +1,18 @@
 """Row programs against the aten ops that they replace."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from toys import traced
 
 from fuseval.engine.fusion.regions import Kernel
 from fuseval.engine.plan import Plan
-from fuseval.engine.program import Code, Program
-from fuseval.engine.tape import Role, Tape
 
-EDGES, ATOMS = 139, 131
+EDGES, ATOMS, FUSED = 139, 131, Plan(kernels=True, fused=True)
 WEIGHT, SPARSE, BIAS = torch.randn(20, 37), torch.randn(20, 37) * (torch.rand(20, 37) < 0.05), torch.randn(20)
 
 
@@ -23,14 +24,9 @@ def both(function, x, *others):
         y = function(x, *others)
         return {"y": y.detach(), "gradient": torch.autograd.grad(y, x, y.detach().sin())[0]}
 
-    example = [torch.rand_like(x), *others]
-    tape = Tape([(value, Role.STATE) for value in example])
-    with tape.recording():
-        outputs = call(*example)
-    code = Code(tape, {n: tape.slot(v) for n, v in outputs.items()}, Plan(kernels=True, fused=True), [EDGES, ATOMS])
-    got = Program(code, tape.weights, [0.0], x.device).given([])([x, *others], 0.0)
-    assert any(isinstance(node.target, Kernel) for node in code.stages[Role.STATE].module.graph.nodes)
-    return got, call(x, *others)
+    replay, targets = traced(call, [torch.rand_like(x), *others], FUSED, [EDGES, ATOMS])
+    assert any(isinstance(target, Kernel) for target in targets)
+    return replay([x, *others]), call(x, *others)
 
 
 STEPS = [
@@ -42,13 +38,13 @@ STEPS = [
     lambda x: torch.log1p(torch.exp(-x.abs())),
     lambda x: torch.where(x > 0.3, x, 0.1 * x).clamp(-0.5, 2).masked_fill(x <= -1, 0.25),
     lambda x: (x * x + 1).sqrt() + (x * x + 1).rsqrt() + (x * x + 1) ** -1.5 + x.clamp(-1, 1) ** 5,
-    lambda x: F.linear(x @ WEIGHT / 5, SPARSE, BIAS),
+    lambda x: F.linear(x @ WEIGHT.to(x) / 5, SPARSE.to(x), BIAS.to(x)),
     lambda x: x - x.sum(1, keepdim=True) / 20 + x.norm(dim=1)[:, None] / 9,
     lambda x: torch.cat(x.split([3, 17], 1)[::-1], 1),
     lambda x: torch.stack(x.view(-1, 4, 5).unbind(1), 2).flatten(1),
     lambda x: torch.einsum("eij,ejk->eik", x.view(-1, 5, 4), x[:, 2:18].view(-1, 4, 4)).flatten(1) / 4,
-    lambda x: (x.view(-1, 4) @ WEIGHT[:4, :4]).view(-1, 20),
-    lambda x: (WEIGHT[:, :20] @ x.T).T / 5,
+    lambda x: (x.view(-1, 4) @ WEIGHT[:4, :4].to(x)).view(-1, 20),
+    lambda x: (WEIGHT[:, :20].to(x) @ x.T).T / 5,
     lambda x: (x.T.contiguous() * 2).T.contiguous(),
     # These mix rows, and have to be left to torch.
     lambda x: x - x.mean(0),
@@ -59,9 +55,11 @@ STEPS = [
 ]
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-13)])
 @pytest.mark.parametrize("step", STEPS)
-def test_each_step(step):
-    torch.testing.assert_close(*both(lambda x: step(x * 1.5) * 0.7, torch.randn(EDGES, 20)), rtol=2e-5, atol=2e-5)
+def test_each_step(step, dtype, tolerance):
+    got, expected = both(lambda x: step(x * 1.5) * 0.7, torch.randn(EDGES, 20, dtype=dtype))
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
 
 
 @given(st.lists(st.sampled_from(STEPS), min_size=3, max_size=6))
@@ -78,18 +76,19 @@ def test_message_passing(steps):
 
 
 @pytest.mark.parametrize("function", [torch.exp, torch.log1p])
-def test_the_elementary_functions_to_a_few_ulps(function):
-    special = torch.tensor([0, -1, -2, 1e-30, -1e-10, 88.7, 89, 1e38, -200, torch.inf, -torch.inf, torch.nan])
-    x = torch.cat([special, torch.linspace(-80, 88, 1378), torch.linspace(-1, 1, 1390)]).view(EDGES, 20)
-    got = both(function, x)[0]["y"]
-    torch.testing.assert_close(got, function(x.double()).float(), rtol=4e-7, atol=1e-37, equal_nan=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_elementary_functions_to_a_few_ulps(function, dtype):
+    info = torch.finfo(dtype)
+    top = math.log(info.max)
+    special = [0, -1, -2, 1e-30, -1e-10, top - 0.01, top + 0.3, 1e38, -2 * top, torch.inf, -torch.inf, torch.nan]
+    ranges = [torch.linspace(*ends, 1384, dtype=dtype) for ends in [(-top, top - 1), (-1, 1)]]
+    x = torch.cat([torch.tensor(special, dtype=dtype), *ranges]).view(EDGES, 20)
+    got, expected = both(function, x)[0]["y"], function(x.double()).to(dtype)
+    torch.testing.assert_close(got, expected, rtol=3 * info.eps, atol=5 * info.tiny, equal_nan=True)
 
 
 def test_an_index_out_of_range_raises():
-    index = torch.randint(ATOMS, (EDGES,))
-    tape = Tape([(h := torch.randn(ATOMS, 3), Role.STATE), (index, Role.STATE)])
-    with tape.recording():
-        y = h[index] * 2
-    code = Code(tape, {"y": tape.slot(y)}, Plan(kernels=True, fused=True), [EDGES])
+    h, index = torch.randn(ATOMS, 3), torch.randint(ATOMS, (EDGES,))
+    replay = traced(lambda h, index: {"y": h[index] * 2}, [h, index], FUSED, [EDGES])[0]
     with pytest.raises(IndexError):
-        Program(code, {}, [0.0], h.device).given([])([h, index + ATOMS], 0.0)
+        replay([h, index + ATOMS])

@@ -7,7 +7,7 @@ when it is first needed; if it is gone, that lever fails its trial and the plain
 import contextlib
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ __all__ = ["tree_flatten", "tree_unflatten"]
 # Keys of a module's __dict__ that torch itself manages, and those among them that a forward pass uses.
 BOOKKEEPING = frozenset(vars(nn.Module()))
 FORWARD_STATE = ("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+
+CPU_ATTENTION = getattr(getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None), "default", None)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -47,6 +49,11 @@ def unwrap(model: Any) -> Any:
         return unwrap(model.module)
     inner = vars(model).get("_modules", {}).get("_orig_mod") if isinstance(model, nn.Module) else None
     return model if inner is None else unwrap(inner)
+
+
+def own_parameters(modules: Iterable[nn.Module]) -> list[Any]:
+    """As `parameters(recurse=False)` gives them, in a tenth of the time."""
+    return [parameter for module in modules for _, parameter in module._parameters.items() if parameter is not None]
 
 
 def shallow_module(module: nn.Module, child: Callable[[nn.Module], nn.Module]) -> nn.Module:

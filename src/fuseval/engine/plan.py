@@ -74,7 +74,9 @@ def _split(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 
 def _fusion(best: Callable[[], Plan], at: Situation) -> Proposals:
-    _require(at.fuses and at.kernels and not best().bf16, "it serves graph models in float32 on the C++ back end")
+    _require(
+        at.fuses and at.kernels and not best().bf16, "it serves graph models in full precision on the C++ back end"
+    )
     _require(at.uniform and not at.mixes, at.mixes or "the batches differ in their fields or shapes")
     plan = replace(best(), traced=True, kernels=True, fused=True, rows=best().rows or at.start)
     yield plan, "the work on edges and on atoms runs tile by tile in a few kernels"
@@ -95,7 +97,7 @@ def _tracing(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 def _kernels(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(not best().fused, _IN_FUSION)
-    _require(at.kernels, "they need float32 on the C++ back end")
+    _require(at.kernels, "they need float32 or float64 on the C++ back end")
     _require(best().traced, "the model is not traced")
     yield replace(best(), kernels=True), "packed matrix products, Winograd convolutions, row gathers"
 
@@ -108,6 +110,9 @@ def _lanes(best: Callable[[], Plan], at: Situation) -> Proposals:
         rows = max(at.row, at.room // at.threads)
     _require((rows or at.batch) * at.threads <= at.room, "they would need too much memory")
     yield replace(best(), lanes=at.threads, rows=rows), f"{at.threads} single-threaded workers"
+    if best().lanes == 1 and rows and rows >= 2 * at.row:
+        # Past 64 MB, glibc hands a worker's memory back after each call, and it has to be faulted in again.
+        yield replace(best(), lanes=at.threads, rows=max(at.row, rows // 4)), f"{at.threads} single-threaded workers"
 
 
 def _regroups(plan: Plan, at: Situation) -> bool:

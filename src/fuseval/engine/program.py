@@ -18,7 +18,7 @@ from .internals import inductor
 from .job import Blocked, Outputs, Unfit, discrepancy
 from .plan import Plan
 from .source import delivered
-from .tape import Role, Slot, Tape
+from .tape import COUNTING, Role, Slot, Tape
 from .watch import Fingerprint, tensors_in
 
 _TIME_TABLE_BYTES = 4 << 20
@@ -80,6 +80,9 @@ class Code:
             name(step.result, node)
             if torch.Tag.data_dependent_output in step.op.tags:
                 graph.call_function(_expect, (node, step.result)).meta["role"] = Role.STATE
+            if step.op in COUNTING:
+                length = graph.call_function(len, (node,))
+                graph.call_function(_expect, (length, step.result.shape[0])).meta["role"] = Role.STATE
             for position, slot in enumerate(step.result if isinstance(step.result, list) else ()):
                 name(slot, graph.call_function(operator.getitem, (node, position)))
                 node.meta["role"] = node.meta.get("role", 0) | node.next.meta.get("role", 0)
@@ -198,11 +201,9 @@ class Tracer:
                     self.device,
                 )
 
-        with self.around(), tape.recording():
+        with self.around(), tape.watching():
             expected = function()
         outputs = {name: tape.slot(value) for name, value in expected.items()}
-        if reason := tape.objection or tape.untraceable:
-            raise Blocked(reason)
         if code is None or code.steps != tape.steps or code.outputs != outputs:
             code = Code(tape, outputs, plan, row_counts)
             if plan.compiled:

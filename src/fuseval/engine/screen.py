@@ -77,13 +77,8 @@ def _scratch(old: Any, new: Any, read: set[int]) -> bool:
 
 
 def _watched(runner: Runner[R], rows: R, watch: Any) -> tuple[Outputs, Any]:
-    try:
-        with watch:
-            outputs = runner(rows, True)
-    finally:
-        if watch.objection:
-            raise Blocked(watch.objection) from None
-    return outputs, watch
+    with watch.watching():
+        return runner(rows, True), watch
 
 
 def probe_rows(job: Job[R], plain: Runner[R], seen: Screening[R], tolerance: float, thorough: bool) -> None:

@@ -15,6 +15,9 @@ from .job import Blocked
 from .watch import Watch, aten, memory, tensors_in
 
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "__repr__", "__format__"}
+_WHOLE = {"pad", "instance_norm"}  # recorded as one op each, for the layer kernels
+# These mostly give a value per structure or per atom, in which case a replay only has to check their length.
+COUNTING = aten.bincount.default, aten.repeat_interleave.Tensor
 
 
 class Role(enum.IntFlag):
@@ -54,7 +57,6 @@ class Tape(Watch):
         self.weights: dict[Slot, Tensor] = {}  # every other tensor that the call reads and does not make
         self.last_write: dict[int, int] = {}  # a base, and the number of slots when it was last written
         self.constants: set[Slot] = set()  # those of `weights` that the call made from Python values
-        self.untraceable: str | None = None
         self.host_reads = 0  # the roles of the single values that were read on the host; a replay checks them
         self._awkward: set[int] = set()  # bases written by an op that returns something else
         self._count, self._mark = 0, object()
@@ -64,8 +66,8 @@ class Tape(Watch):
         self.inputs = [self._outside[id(tensor)] for tensor, _ in inputs]
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        with _HostReads(self), self:
+    def watching(self) -> Iterator[None]:
+        with _Functions(self), super().watching():
             yield
 
     def _new(self, tensor: Tensor, role: int, base: int | None = None) -> Slot:
@@ -81,7 +83,7 @@ class Tape(Watch):
             return slot
         if id(tensor) not in self._outside:
             if memory(tensor) and (memory(tensor) in self.made or memory(tensor) in self._input_memory):
-                self.untraceable = "the model makes a view that torch's dispatcher does not see"
+                self.object("the model makes a view that torch's dispatcher does not see")
             self._outside[id(tensor)] = self._new(tensor, Role.WEIGHTS)
             self.weights[self._outside[id(tensor)]] = tensor
         return self._outside[id(tensor)]
@@ -111,8 +113,9 @@ class Tape(Watch):
         role = 0 if "::new_" in op.name() else self.role(sources)
         if role and _reads_values(op, args):
             self.host_reads |= role
-            if not isinstance(result, int | float):
-                self.untraceable = f"the model makes a tensor whose size depends on values ({op})"
+            counts_rows = op in COUNTING and any(slot.shape[:1] == result.shape for slot in self.inputs)
+            if not (counts_rows or isinstance(result, int | float)):
+                self.object(f"the model makes a tensor whose size depends on values ({op})")
         bases = {memory(tensor): self.slot(tensor).base for tensor in sources if tensor.numel()}
         for tensor in written:
             self.last_write[self.slot(tensor).base] = self._count
@@ -148,16 +151,16 @@ class Tape(Watch):
 def without_host_reads(run: Callable[[], Any], inputs: Sequence[Tensor]) -> Tape:
     """Record `run`, and raise `Blocked` if a value that depends on these inputs reaches Python."""
     tape = Tape([(value, Role.STATE) for value in inputs])
-    with tape.recording():
+    with tape.watching():
         run()
-    if tape.untraceable or tape.host_reads:
-        raise Blocked(tape.untraceable or "the model reads its input on the host, and may branch on it")
+    if tape.host_reads:
+        raise Blocked("the model reads its input on the host, and may branch on it")
     return tape
 
 
 _SIMPLE_WRITES = {
-    *("add", "sub", "mul", "div", "neg", "exp", "relu", "silu", "sigmoid", "tanh", "clamp", "masked_fill"),
-    *("index_add", "index_put", "scatter_add", "scatter_reduce"),
+    *("add", "sub", "mul", "div", "neg", "exp", "relu", "leaky_relu", "silu", "sigmoid", "tanh", "clamp"),
+    *("masked_fill", "index_add", "index_put", "scatter_add", "scatter_reduce"),
 }
 
 
@@ -173,8 +176,8 @@ def _reads_values(op: Any, args: Any) -> bool:
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
-class _HostReads(TorchFunctionMode):
-    """Sees the reads that bypass the dispatcher."""
+class _Functions(TorchFunctionMode):
+    """Sees the reads that bypass the dispatcher, and has a few functions recorded in a better form."""
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
@@ -182,11 +185,15 @@ class _HostReads(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         if name in _HOST_READS and self.tape.role(args[0]):
-            self.tape.untraceable = f"the model reads a value on the host ({name})"
+            self.tape.object(f"the model reads a value on the host ({name})")
         if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
             listed = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, list | tuple)]
             if self.tape.role(tree_flatten(listed)[0]):
-                self.tape.untraceable = f"the model reads a value on the host ({name})"
+                self.tape.object(f"the model reads a value on the host ({name})")
+        if name in _WHOLE and not torch.is_grad_enabled():
+            with torch.inference_mode():  # in which torch does not take them apart
+                result = function(*args, **kwargs or {})
+            return result.clone()
         if name == "one_hot":
             return _one_hot(*args, **kwargs or {})
         return function(*args, **kwargs or {})

@@ -17,6 +17,7 @@ from .windows import Window, concatenated
 
 _QUICK = 0.03  # seconds of plain work that make a trial
 _EXTRA_MEMORY = {"cpu": 256 << 20, "cuda": 1 << 30}  # for activations, beyond those of the loader's batch
+_PROBE_MEMORY = 8 << 30  # by the generous estimate
 
 
 def now(device: torch.device) -> float:
@@ -65,6 +66,8 @@ class Trials(Generic[R]):
         try:
             if first.layout is None:
                 raise Blocked("these batches can't be merged or split")
+            if 3 * seen.memory > max(_PROBE_MEMORY, seen.memory * batch // int(seen.rows.costs.sum())):
+                raise Blocked("probing three such rows would need too much memory")
             self.choice.probe(job, seen, always=True)
             self._agree_at_the_start(eager(job, Plan())(first.take(0, 1), True), Plan())
         except Exception as error:
@@ -74,7 +77,7 @@ class Trials(Generic[R]):
         return Situation(
             device=job.device.type,
             threads=torch.get_num_threads(),
-            kernels=backend(job.device) == "cpp" and job.dtype == torch.float32,
+            kernels=backend(job.device) == "cpp" and job.dtype in (torch.float32, torch.float64),
             fuses=job.fuses,
             grad=job.grad,
             regroups_untraced=job.regroups_branching,

@@ -1,5 +1,6 @@
 """Watches the aten ops of a model call for behaviour that rules levers out."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterator
@@ -44,7 +45,17 @@ class Watch(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.made: set[int] = {0}  # memory allocated during the call
-        self.objection: str | None = None  # kept, because the model may swallow or rewrap the exception
+        self._objection: str | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Raises `Blocked` for an objection, even if the model has swallowed or rewrapped it."""
+        try:
+            with self:
+                yield
+        finally:
+            if self._objection:
+                raise Blocked(self._objection) from None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -60,7 +71,7 @@ class Watch(DispatchMode):
         raise NotImplementedError
 
     def object(self, reason: str) -> None:
-        self.objection = self.objection or reason
+        self._objection = self._objection or reason
         raise Blocked(reason)
 
     def _vet(
@@ -127,9 +138,9 @@ def _all_nan(tensor: Tensor) -> bool:
 class Poison(Watch):
     """For a call in which some rows of `inputs` hold extreme values.
 
-    A value that is NaN throughout has been reduced over all rows. If the call goes on to use it, rows are
-    mixed, whether or not that reaches the output at these weights and this time. (The total energy that
-    is handed to autograd is not used.)
+    A value that is NaN throughout has been reduced over all rows. If it goes into anything but further single
+    numbers, as a regularisation loss does, rows are mixed: whether or not that reaches the output at these weights
+    and this time.
     """
 
     def __init__(self, inputs: list[Tensor]) -> None:
@@ -147,14 +158,14 @@ class Poison(Watch):
         if name.startswith("aten::mul") and isinstance(args[1], int | float) and args[1] == 0:
             result.zero_()  # `x.sum() * 0` ties a value into autograd's graph; for finite rows it is zero
             return
-        for source in sources:
-            if memory(source) in self._reduced:
-                self.object(f"the model mixes rows ({self._reduced[memory(source)][1]})")
+        origin = next((self._reduced[memory(s)][1] for s in sources if memory(s) in self._reduced), None)
+        if origin and not (isinstance(result, Tensor) and result.is_floating_point() and result.numel() == 1):
+            self.object(f"the model mixes rows ({origin})")
         for tensor in tensors_in(result):
             if tensor.is_floating_point() or tensor.is_complex():
                 self._tainted.add(memory(tensor))
-                if _all_nan(tensor) and not any(map(_all_nan, sources)):
-                    self._reduced[memory(tensor)] = tensor, op
+                if origin or (_all_nan(tensor) and not any(map(_all_nan, sources))):
+                    self._reduced[memory(tensor)] = tensor, origin or op
             elif not tensor.is_cpu and tensor.dtype != torch.bool and _QUANTIZES.search(name):
                 # An index out of range trips an assertion on the device, from which no process recovers.
                 self.object("the model turns its input into indices, so it can't be probed on a GPU")

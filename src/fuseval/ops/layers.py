@@ -1,20 +1,28 @@
-"""CPU kernels for the layers that dominate a float32 model call.
+"""CPU kernels for the layers that dominate a model call; all in float32, and `linear` in float64 too.
 
-Their torch versions are the layers themselves. The engine puts these in their place, without the
-checks of the public ops: it has seen the shapes and dtypes in a call that torch accepted.
-Images are `(B, C, *grid)` tensors; the kernels work on, and return, channels-last memory.
+Their torch versions are the layers themselves. The engine puts these in their place, without the checks of the
+public ops: it has seen the shapes and dtypes in a call that torch accepted.
+
+A layer writes rows of channels, one after another. Its last four arguments say what becomes of them:
+- `shape` and `strides`: how the result views that memory. So an image, `(B, C, *grid)`, is channels-last.
+- `steps` and `operands`: elementwise work, done while the rows are in the cache. A step is three numbers: an
+  `Action`, `repeat` and `period`. One that takes an operand pairs row `r` with its row `r // repeat % period`.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import enum
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .dispatch import cpu_kernels
 
+Ints = Sequence[int]
+
+# `leaky_relu` takes its slope as an operand.
+Action = enum.IntEnum("Action", "add mul relu leaky_relu silu gelu gelu_tanh tanh sigmoid", start=0)
+
 _STRIP = 16
-_ACTIVATIONS = {"": 0, "relu": 1, "silu": 2}
 _POINTS = {1: 1, 3: 6, 5: 8, 7: 8}  # multiplications per tile along an axis with that many taps
 
 
@@ -26,103 +34,120 @@ def _plain(value: Tensor | None) -> Tensor | None:
     return None if value is None else value.contiguous()
 
 
+def _epilogue(steps: Ints, operands: Sequence[Tensor]) -> tuple[Ints, list[Tensor]]:
+    return steps, [operand.contiguous() for operand in operands]
+
+
 def pack(matrix: Tensor) -> Tensor:
     """Lay a `(K, N)` matrix out for `linear`."""
     depth, columns = matrix.shape
-    out = matrix.new_empty(depth * _padded(columns))
+    out, matrix = matrix.new_empty(depth * _padded(columns)), matrix if 1 in matrix.stride() else matrix.contiguous()
     cpu_kernels().pack(out, matrix, depth, columns, *matrix.stride())
     return out
 
 
 def linear(
-    x: Tensor, packed: Tensor, bias: Tensor | None, columns: int, activation: str = "", residual: Tensor | None = None
-) -> Tensor:
-    """Return `activation(x @ matrix + bias) + residual` for `(M, K)` rows; the activation is "", "relu" or "silu"."""
-    rows, depth = x.shape
-    out, inputs = x.new_empty((rows, columns)), (x.contiguous(), packed, _plain(bias), _plain(residual))
-    cpu_kernels().linear(out, *inputs, rows, depth, columns, _ACTIVATIONS[activation])
+    x: Tensor, packed: Tensor, bias: Tensor | None, columns: int,
+    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
+) -> Tensor:  # fmt: skip
+    """`x @ matrix + bias` for `(M, K)` rows."""
+    out = x.new_empty_strided(shape, strides)
+    cpu_kernels().linear(out, _epilogue(steps, operands), x.contiguous(), packed, _plain(bias), *x.shape, columns)
     return out
 
 
 def pointwise(x: Tensor, matrix: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     """A convolution with a filter of one tap, `(outputs, inputs)`, in the layout that `x` has."""
-    columns, points = len(matrix), x.movedim(1, -1)
+    (samples, inputs, *grid), columns, points = x.shape, len(matrix), x.movedim(1, -1)
     if not points.is_contiguous():
-        out = torch.bmm(matrix.expand(len(x), -1, -1), x.flatten(2))
-        return (out if bias is None else out.add_(bias[:, None])).view(len(x), columns, *x.shape[2:])
-    return linear(points.reshape(-1, x.shape[1]), packed, bias, columns).view(*points.shape[:-1], -1).movedim(-1, 1)
+        out = torch.bmm(matrix.expand(samples, -1, -1), x.flatten(2))
+        return (out if bias is None else out.add_(bias[:, None])).view(samples, columns, *grid)
+    shape = samples, columns, *grid
+    return linear(points.reshape(-1, inputs), packed, bias, columns, shape, channels_last(shape), (), ())
 
 
-def takes_filter(size: Sequence[int]) -> bool:
-    """Whether `convolution` has a filter of this size: 3, 5 or 7 taps on a line or a square."""
-    return len(size) <= 2 and size[-1] in (3, 5, 7) and size[0] in (1, size[-1])
-
-
-def pack_filters(weight: Tensor) -> Tensor:
-    """Transform `(outputs, inputs, *filter)` weights for `convolution`."""
-    outputs, inputs, *size = weight.shape
-    height, width = (1, *size)[-2:]
-    out = weight.new_empty(_POINTS[height] * _POINTS[width] * inputs * _padded(outputs))
-    cpu_kernels().pack_filters(out, weight.contiguous(), inputs, outputs, (height, width))
-    return out
-
-
-def channels_last(x: Tensor) -> Tensor:
-    """`x` with the channel as its fastest axis in memory."""
-    if x.dim() == 4:
-        return x.contiguous(memory_format=torch.channels_last)
-    if x.dim() == 3 and x.stride() == (x.shape[1] * x.shape[2], 1, x.shape[1]):
-        return x
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
-def _image(like: Tensor, shape: Sequence[int]) -> Tensor:
+def channels_last(shape: Ints) -> list[int]:
+    """The strides of such an image."""
     strides = [shape[1]]
     for extent in shape[:1:-1]:
         strides.insert(0, strides[0] * extent)
-    strides.insert(1, 1)
-    return like.new_empty_strided(shape, strides)
+    return [strides[0], 1, *strides[1:]]
+
+
+def transformed(size: Ints, stride: Ints) -> tuple[int, int]:
+    """The taps along the last two axes that go through Winograd's transform: 3, 5 or 7 on a line or a square."""
+    (height, width), (down, across) = (1, *size)[-2:], (1, *stride)[-2:]
+    if width not in _POINTS or across != 1:
+        return 1, 1
+    return height if (height, down) == (width, 1) else 1, width
+
+
+def pack_filters(weight: Tensor, extent: Ints) -> Tensor:
+    """Prepare `(outputs, inputs, *size)` weights for `convolution`. `extent` comes from `transformed`."""
+    (outputs, inputs), (height, width) = weight.shape[:2], extent
+    weight = weight.reshape(outputs, inputs, -1, height * width).transpose(1, 2).contiguous()
+    depth = weight.shape[1] * inputs
+    out = weight.new_empty(_POINTS[height] * _POINTS[width] * depth * _padded(outputs))
+    cpu_kernels().pack_filters(out, weight, depth, outputs, extent)
+    return out
+
+
+def convolution_geometry(grid: Ints, sources: Sequence[Ints], size: Ints, stride: Ints, dilation: Ints) -> list[int]:
+    """Describe a convolution over up to three axes.
+
+    `sources` holds, for each position on each padded axis, its position in `grid`, or -1 for a zero. That
+    covers every kind of padding, and upsampling too.
+    """
+    numbers = [*transformed(size, stride), *(1, 1, 1, 1, 1, 0) * (3 - len(grid))]
+    for extent, positions, taps, step, gap in zip(grid, sources, size, stride, dilation, strict=True):
+        steps, unread = divmod(len(positions) - 1 - (taps - 1) * gap, step)
+        numbers += [extent, steps + 1, taps, step, gap, *positions[: len(positions) - unread]]
+    return numbers
 
 
 def convolution(
-    x: Tensor,
-    packed: Tensor,
-    bias: Tensor | None,
-    shape: Sequence[int],
-    size: Sequence[int],
-    padding: Sequence[int],
-    residual: Tensor | None = None,
-) -> Tensor:
-    """Convolve with stride 1 and zero padding, by Winograd's method, and add `residual`.
-
-    `shape` is the result's and `size` the filter's.
-    """
-    out = _image(x, shape)
-    extents = (1, *x.shape[2:])[-2:], (1, *size)[-2:], (0, *padding)[-2:]
-    added = None if residual is None else channels_last(residual)
-    cpu_kernels().convolution(out, channels_last(x), packed, _plain(bias), added, *x.shape[:2], shape[1], *extents)
+    x: Tensor, packed: Tensor, bias: Tensor | None, geometry: Tensor, outputs: int,
+    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
+) -> Tensor:  # fmt: skip
+    """`geometry` holds `convolution_geometry` in int64."""
+    out, points = x.new_empty_strided(shape, strides), x.movedim(1, -1).contiguous()
+    cpu_kernels().convolution(
+        out, _epilogue(steps, operands), points, packed, _plain(bias), geometry, *x.shape[:2], outputs
+    )
     return out
 
 
 def group_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    groups: int,
-    epsilon: float,
-    offset: Tensor | None = None,
-    silu: bool = False,
-) -> Tensor:
-    """Return `group_norm(x + offset)`, or its SiLU. `offset` holds a value per sample and channel."""
-    out, (samples, channels) = _image(x, x.shape), x.shape[:2]
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, epsilon: float,
+    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
+) -> Tensor:  # fmt: skip
+    out, points, (samples, channels) = x.new_empty_strided(shape, strides), x.movedim(1, -1).contiguous(), x.shape[:2]
     sizes = samples, x.numel() // (samples * channels), channels, groups
-    cpu_kernels().group_norm(out, channels_last(x), _plain(offset), _plain(weight), _plain(bias), *sizes, epsilon, silu)
+    cpu_kernels().group_norm(out, _epilogue(steps, operands), points, _plain(weight), _plain(bias), *sizes, epsilon)
     return out
 
 
-# What each kernel returns, for a compiler that sees only shapes.
-FAKES: dict[Any, Callable[..., Tensor]] = {
-    linear: lambda x, packed, bias, columns, *_: x.new_empty(len(x), columns),
-    convolution: lambda x, packed, bias, shape, *_: _image(x, shape),
-    group_norm: lambda x, *_: _image(x, x.shape),
-}
+def layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, channels: int, epsilon: float,
+    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
+) -> Tensor:  # fmt: skip
+    out, inputs = x.new_empty_strided(shape, strides), (x.contiguous(), _plain(weight), _plain(bias))
+    cpu_kernels().layer_norm(out, _epilogue(steps, operands), *inputs, x.numel() // channels, channels, epsilon)
+    return out
+
+
+def attention(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float,
+    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
+) -> Tensor:  # fmt: skip
+    """`softmax(scale q kᵀ) v` for `(B, heads, tokens, width)` inputs. The rows run over B, the tokens and the heads."""
+    out = queries.new_empty_strided(shape, strides)
+    inputs = [
+        v if v.stride(3) == 1 else v.clone(memory_format=torch.contiguous_format) for v in (queries, keys, values)
+    ]
+    sizes = [v.stride() for v in inputs], queries.shape, keys.shape[2]
+    cpu_kernels().attention(out, _epilogue(steps, operands), inputs, *sizes, scale)
+    return out
+
+
+LAYERS = linear, convolution, group_norm, layer_norm, attention

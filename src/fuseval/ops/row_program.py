@@ -1,6 +1,6 @@
 """A C++ kernel that runs a list of instructions over the rows of some tensors, a tile at a time.
 
-Instructions read and write *cells*: one float32 for each row. Its torch version is the graph that the
+Instructions read and write *cells*: one float32, or float64, for each row. Its torch version is the graph that the
 instructions were made from, so like the layer kernels it has no checks of its own.
 """
 
@@ -55,15 +55,15 @@ class Instruction:
         return np.append([self.opcode, len(body), self.depth, width, self.tensor, self.index, body.size], body)
 
 
-def saved_cells(rows: int, slots: int) -> Tensor:
-    """The memory through which programs over the same rows pass cells on.
+def saved_cells(rows: int, slots: int, dtype: torch.dtype) -> Tensor:
+    """The memory through which programs over the same rows pass cells on. Its dtype is the programs'.
 
     A thread reuses it from call to call: it may be large, and fresh pages are slow.
     """
     kept, size = vars(_SAVED).setdefault("by_rows", {}), -(-rows // _WIDEST_TILE) * _WIDEST_TILE * slots
-    if rows not in kept or len(kept[rows]) < size:
-        kept[rows] = torch.empty(size, dtype=torch.float32, device="cpu")
-    return kept[rows]
+    if (rows, dtype) not in kept or len(kept[rows, dtype]) < size:
+        kept[rows, dtype] = torch.empty(size, dtype=dtype, device="cpu")
+    return kept[rows, dtype]
 
 
 def release_saved_cells() -> None:

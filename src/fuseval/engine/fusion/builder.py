@@ -29,14 +29,6 @@ def _name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", "").partition(".")[0] if node.op == "call_function" else ""
 
 
-def _shape(node: Any) -> tuple[int, ...]:
-    """The shape of a float32 or boolean value that nothing overwrites."""
-    slot = node.meta.get("slot")
-    if slot is None or node.meta["volatile"] or slot.dtype not in (torch.float32, torch.bool):
-        raise Unfusable
-    return slot.shape
-
-
 def _is_view(node: fx.Node) -> bool:
     """Views and gathers are not computed, but looked through by whatever uses them."""
     lazy = _name(node) in REARRANGEMENTS or _name(node) in ("index_select", "embedding")
@@ -45,7 +37,8 @@ def _is_view(node: fx.Node) -> bool:
 
 def fused(graph: fx.Graph, row_counts: Sequence[int]) -> fx.Graph:
     """An equivalent graph, in which the work along each of these prime numbers of rows is fused."""
-    builder = Builder(row_counts)
+    dtypes = [node.meta["slot"].dtype for node in graph.nodes if "slot" in node.meta]
+    builder = Builder(row_counts, max(torch.float32, torch.float64, key=dtypes.count))
     for node in graph.nodes:
         if node.op == "output":
             results = fx.map_arg(node.args[0], builder.tensor)
@@ -55,11 +48,18 @@ def fused(graph: fx.Graph, row_counts: Sequence[int]) -> fx.Graph:
 
 
 class Builder:
-    def __init__(self, row_counts: Sequence[int]) -> None:
-        self.graph, self.spaces = fx.Graph(), [Rows(count) for count in row_counts]
+    def __init__(self, row_counts: Sequence[int], dtype: torch.dtype) -> None:
+        self.graph, self.spaces, self.dtype = fx.Graph(), [Rows(count) for count in row_counts], dtype
         self.tensors: dict[fx.Node, fx.Node] = {}  # the old graph's values that exist as tensors in the new
         self.computed: dict[fx.Node, Computed] = {}
         self.factors: dict[fx.Node, tuple[Tensor, Tensor]] = {}  # of products, so that a sum of one is a dot
+
+    def shape(self, node: Any) -> tuple[int, ...]:
+        """The shape of a value that nothing overwrites, and that is boolean or has the programs' dtype."""
+        slot = node.meta.get("slot")
+        if slot is None or node.meta["volatile"] or slot.dtype not in (self.dtype, torch.bool):
+            raise Unfusable
+        return slot.shape
 
     def tensor(self, node: fx.Node) -> fx.Node:
         """The node of the new graph that holds this value whole. It ends the region that computes the value."""
@@ -69,7 +69,7 @@ class Builder:
             sources = {source: self.tensor(source) for source in node.all_input_nodes}
             value = self.graph.node_copy(node, sources.__getitem__)
         else:
-            (rows, region, model, output), shape = self.computed[node], _shape(node)
+            (rows, region, model, output), shape = self.computed[node], self.shape(node)
             if model is not None:
                 cells, output = (rows.cells_of(model, shape).reshape(rows.outer(shape), -1), region.output(shape))
                 region.instructions.append(Instruction(Opcode.write, cells[:, :0], cells, tensor=output))
@@ -85,7 +85,7 @@ class Builder:
             return self.computed[node].model
         if "slot" not in node.meta and _is_view(node):  # the pieces of a split
             return self._rearranged(node, rows)
-        shape = _shape(node)
+        shape = self.shape(node)
         if "fill" in node.meta:
             fill = node.meta["fill"]
             return (rows.splat(float(fill), ()) if fill else torch.tensor(0)).expand(rows.shrunk(shape))
@@ -107,8 +107,8 @@ class Builder:
         if name != "getitem":
             # An axis that loses rows, or gains some, is no longer one of these rows.
             results = [user for user in node.users if "slot" not in node.meta] or [node]
-            before = [_shape(source) for source in node.all_input_nodes]
-            after = [_shape(result) for result in results]
+            before = [self.shape(source) for source in node.all_input_nodes]
+            after = [self.shape(result) for result in results]
             if any(rows.axis(shape) is None for shape in after) or (
                 name != "expand" and None in map(rows.axis, before)
             ):
@@ -131,7 +131,7 @@ class Builder:
         whole, picked = self.tensor(source), None if index is None else self.tensor(index)
         details = {"tensor": rows.region.input(whole), "index": rows.region.input(picked) if picked else -1}
         width = math.prod(shape) // rows.count // outer
-        return rows.emit(Opcode.read, shape, np.empty((outer, 0), int), width, depth=_shape(source)[0], **details)
+        return rows.emit(Opcode.read, shape, np.empty((outer, 0), int), width, depth=self.shape(source)[0], **details)
 
     def absorb(self, node: fx.Node) -> bool:
         """Compute the node in a row program, if it can be."""
@@ -139,7 +139,7 @@ class Builder:
         rule: Any = _RULES.get(name, Builder._elementwise if name in FORMULAS else None)
         for rows in self.spaces if rule else ():
             with contextlib.suppress(Unfusable):
-                shape = _shape(node)
+                shape = self.shape(node)
                 if node.meta["slot"].dtype == torch.bool and name not in COMPARISONS:
                     return False
                 if name == "index_add":
@@ -170,7 +170,7 @@ class Builder:
         return rows.emit(Opcode.dot, shape, np.hstack([rows.cells_of(v, shape, depth) for v in (a, b)]), depth=depth)
 
     def _reduce(self, rows: Rows, shape: tuple[int, ...], x: fx.Node, axes: Any, factors: Sequence[Tensor]) -> Tensor:
-        whole = _shape(x)
+        whole = self.shape(x)
         axes = sorted(axis % len(whole) for axis in axes or ())
         if not axes or rows.axis(whole) in (None, *axes):
             raise Unfusable
@@ -203,7 +203,7 @@ class Builder:
         return Cells(rows, shape, self._reduce(rows, shape, x, axes, [self.model(x, rows)] * 2)).of(Opcode.root).model
 
     def _bmm(self, _: fx.Node, rows: Rows, shape: tuple[int, ...], a: fx.Node, b: fx.Node) -> Tensor:
-        if _shape(a)[-1] % rows.count == 0:
+        if self.shape(a)[-1] % rows.count == 0:
             raise Unfusable
         return self._dot(rows, shape, self.model(a, rows).unsqueeze(-2), self.model(b, rows).mT.unsqueeze(-3))
 
@@ -218,9 +218,9 @@ class Builder:
         width: int,
         *__: Any,
     ) -> Tensor:
-        if rows.axis(shape) != 0 or rows.axis(_shape(x)) != 0:
+        if rows.axis(shape) != 0 or rows.axis(self.shape(x)) != 0:
             raise Unfusable
-        operands = rows.cells_of(self.model(x, rows), _shape(x)).reshape(-1, depth := _shape(x)[1])
+        operands = rows.cells_of(self.model(x, rows), self.shape(x)).reshape(-1, depth := self.shape(x)[1])
         matrix = self.tensor(packed)
         out = Cells(
             rows,
@@ -232,7 +232,12 @@ class Builder:
     def _scatter(
         self, rows: Rows, shape: tuple[int, ...], base: Any, axis: int, index: Any, values: Any, alpha: float = 1
     ) -> Computed:
-        if axis != 0 or not _picks_rows(index, rows) or rows.axis(each := _shape(values)) != 0 or _shape(base) != shape:
+        if (
+            axis != 0
+            or not _picks_rows(index, rows)
+            or rows.axis(each := self.shape(values)) != 0
+            or self.shape(base) != shape
+        ):
             raise Unfusable
         cells = rows.cells_of((Cells(rows, each, self.model(values, rows)) * alpha).model, each).reshape(1, -1)
         start, picks = base.meta["fill"] if "fill" in base.meta else self.tensor(base), self.tensor(index)
@@ -248,11 +253,11 @@ class Builder:
             placed = [region for region in rows.regions if region.node is not None]
             schedule = Schedule(placed, rows.cells)
             for position, (region, program) in enumerate(zip(placed, schedule.programs, strict=True)):
-                kernel = Kernel(region, *program, schedule.slots)
+                kernel = Kernel(region, *program, schedule.slots, self.dtype)
                 assert region.node is not None
                 if position == 0:
                     with self.graph.inserting_before(region.node):
-                        saved = self.graph.call_function(saved_cells, (rows.count, schedule.slots))
+                        saved = self.graph.call_function(saved_cells, (rows.count, schedule.slots, self.dtype))
                 region.node.target, region.node.args = kernel, (saved, *kernel.sources)
         self.graph.output(results)
         return self.graph

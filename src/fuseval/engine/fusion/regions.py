@@ -38,7 +38,9 @@ class Kernel:
 
     __name__ = "row_program"
 
-    def __init__(self, region: Region, cells: int, instructions: list[Instruction], slots: int) -> None:
+    def __init__(
+        self, region: Region, cells: int, instructions: list[Instruction], slots: int, dtype: torch.dtype
+    ) -> None:
         self.rows, self.cells, self.slots = region.rows, cells, slots
         first = np.zeros((1, 1), int)
         zero = Instruction(Opcode.splat, first, first[:, :0], tensor=region.input(0.0), places=first[0])
@@ -56,14 +58,14 @@ class Kernel:
                 self.sources.append(source)
                 self.fed.append((number, shape is not None))
             elif shape is None:
-                self.template[number] = torch.tensor(source, dtype=torch.float32, device="cpu")
+                self.template[number] = torch.tensor(source, dtype=dtype, device="cpu")
             else:
                 self.fresh.append((number, shape, source))
 
     def __call__(self, saved: Tensor, *inputs: Tensor) -> list[Tensor]:
         tensors = self.template.copy()
         for (number, written), value in zip(self.fed, inputs, strict=True):
-            value = value.float() if value.dtype == torch.bool else value
+            value = value.to(saved.dtype) if value.dtype == torch.bool else value
             tensors[number] = value.clone(memory_format=torch.contiguous_format) if written else value.contiguous()
         for number, shape, fill in self.fresh:
             tensors[number] = saved.new_empty(shape) if fill is None else saved.new_full(shape, fill)

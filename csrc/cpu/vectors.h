@@ -1,0 +1,137 @@
+// SIMD vectors for the instruction set that this module is built for.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "common/array.h"
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
+namespace fuseval::cpu {
+
+#if defined(__AVX512F__)
+constexpr int vector_bytes = 64;
+#elif defined(__AVX2__)
+constexpr int vector_bytes = 32;
+#else
+constexpr int vector_bytes = 16;
+#endif
+
+template <class T, int Bytes = vector_bytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Bytes)));
+};
+template <class T>
+using Vector = typename VectorOf<T>::type;
+template <class V>
+using Lane = std::decay_t<decltype(std::declval<V>()[0])>;
+template <class V>
+using Integers = decltype(V{} < V{});  // signed, and as wide as the lanes of V
+template <class T>
+constexpr Index lanes = vector_bytes / sizeof(T);
+
+using Floats = Vector<float>;
+using Doubles = Vector<double>;
+
+// Loads and stores take the first `count` lanes, if there are fewer than a vector holds.
+template <class T>
+ALWAYS_INLINE Vector<T> load(const T* from, Index count = lanes<T>) {
+  Vector<T> v = {};
+  if (count >= lanes<T>) return memcpy(&v, from, sizeof v), v;
+#if defined(__AVX512F__)
+  return bit_cast<Vector<T>>(_mm512_maskz_loadu_ps((1 << count * sizeof(T) / 4) - 1, from));
+#elif defined(__AVX2__)
+  const auto mask = bit_cast<__m256i>(Vector<int>{0, 1, 2, 3, 4, 5, 6, 7} < int(count * sizeof(T) / 4));
+  return bit_cast<Vector<T>>(_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask));
+#else
+  return memcpy(&v, from, count * sizeof(T)), v;
+#endif
+}
+
+template <class T>
+ALWAYS_INLINE void store(T* to, Vector<T> v, Index count = lanes<T>) {
+  if (count >= lanes<T>) return (void)memcpy(to, &v, sizeof v);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1 << count * sizeof(T) / 4) - 1, bit_cast<__m512>(v));
+#else
+  T some[lanes<T>];  // AVX2's masked store is slower than this on AMD
+  memcpy(some, &v, sizeof v);
+  std::copy_n(some, count, to);
+#endif
+}
+
+inline Doubles widened(const double* from) { return load(from); }
+
+inline Doubles widened(const float* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtps_pd(0xff, _mm256_loadu_ps(from));  // GCC would convert in halves
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#else
+  return Doubles{from[0], from[1]};
+#endif
+}
+
+template <class T>
+inline Vector<T> lane_numbers() {
+  constexpr T numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(numbers);
+}
+
+// Combines the lanes pairwise, halving the vector each time.
+template <class V, class Combine>
+ALWAYS_INLINE Lane<V> fold(V v, Combine combine) {
+  if constexpr (sizeof v == 2 * sizeof v[0]) {
+    return combine(v[0], v[1]);
+  } else {
+    typename VectorOf<Lane<V>, sizeof v / 2>::type halves[2];
+    memcpy(halves, &v, sizeof v);
+    return fold(combine(halves[0], halves[1]), combine);
+  }
+}
+
+template <class V>
+ALWAYS_INLINE Lane<V> total(V v) { return fold(v, [](auto a, auto b) { return a + b; }); }
+template <class V>
+ALWAYS_INLINE Lane<V> highest(V v) { return fold(v, [](auto a, auto b) { return a > b ? a : b; }); }
+
+template <class V>
+inline V square_root(V v) {
+#pragma omp simd
+  for (Index lane = 0; lane < lanes<Lane<V>>; ++lane) v[lane] = std::sqrt(v[lane]);
+  return v;
+}
+
+template <int Offset, class V, std::size_t... I>
+inline V interleave(V a, V b, std::index_sequence<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (Offset + I / 2 + I % 2 * sizeof...(I))...);
+#else
+  return __builtin_shuffle(a, b, Integers<V>{(Offset + I / 2 + I % 2 * sizeof...(I))...});
+#endif
+}
+
+template <class V, int N>
+ALWAYS_INLINE void transpose(V (&v)[N]) {
+  constexpr auto all = std::make_index_sequence<N>();
+#pragma GCC unroll 4
+  for (int round = 1; round < N; round *= 2) {
+    V next[N];
+#pragma GCC unroll 8
+    for (int i = 0; i < N / 2; ++i) {
+      next[2 * i] = interleave<0>(v[i], v[i + N / 2], all);
+      next[2 * i + 1] = interleave<N / 2>(v[i], v[i + N / 2], all);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < N; ++i) v[i] = next[i];
+  }
+}
+
+}  // namespace fuseval::cpu

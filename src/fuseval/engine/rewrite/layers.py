@@ -1,0 +1,166 @@
+"""Puts the layer kernels in the place of torch's."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ...ops import layers
+from ..internals import CPU_ATTENTION
+from ..tape import Role
+from ..watch import aten
+from .nodes import Rules, absorbs, added, instead, shape_of, stage, typed
+
+_MOST_KEYS = 1024  # beyond them torch's attention, which takes the keys in blocks, is as fast
+_RESAMPLINGS = aten.pad.default, *(getattr(aten, f"upsample_nearest{axes}d").default for axes in (1, 2, 3))
+
+
+def _contiguous(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _layer(node: fx.Node, kernel: Any, channels: int, strides: Sequence[int] | None, *args: Any) -> fx.Node:
+    """Without `strides`, the result is contiguous."""
+    shape = shape_of(node)
+    layer = instead(node, kernel, *args, list(shape), list(strides or _contiguous(shape)), [], [])
+    layer.meta["channels"] = channels
+    return layer
+
+
+def _matrix_product(node: fx.Node, x: fx.Node, matrix: fx.Node, bias: fx.Node | None = None) -> fx.Node | None:
+    columns, takes = shape_of(node)[1], typed(x, matrix, bias) or typed(x, matrix, bias, dtype=torch.float64)
+    if stage(matrix) != Role.WEIGHTS or not takes or (bias and shape_of(bias) != (columns,)):
+        return None
+    return _layer(node, layers.linear, columns, None, x, added(node, layers.pack, matrix), bias, columns)
+
+
+def _addmm(node: fx.Node, bias: fx.Node, x: fx.Node, matrix: fx.Node, **scales: float) -> fx.Node | None:
+    return None if scales else _matrix_product(node, x, matrix, bias)
+
+
+def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *options: Any) -> fx.Node | None:
+    outputs, inputs, *size = shape_of(weight)
+    stride, padding, dilation = ((list(values) * len(size))[: len(size)] for values in options[:3])
+    transposed, extra, groups = options[3:]
+    if stage(weight) != Role.WEIGHTS or not typed(x, weight, bias) or groups != 1:
+        return None
+    if transposed:
+        apart = stride == size and set(dilation) == {1} and not any([*padding, *extra])
+        return _upscaling(node, x, weight, bias) if apart else None
+    if {*size, *stride} == {1} and not any(padding):
+        matrix = added(node, aten.reshape.default, weight, [outputs, inputs])
+        packed = added(node, layers.pack, added(node, aten.t.default, matrix))
+        return instead(node, layers.pointwise, x, matrix, packed, bias)
+    x, sources = _sources(x)
+    sources = [[-1] * width + along + [-1] * width for along, width in zip(sources, padding, strict=True)]
+    geometry = added(node, _indices, layers.convolution_geometry(shape_of(x)[2:], sources, size, stride, dilation))
+    packed = added(node, layers.pack_filters, weight, layers.transformed(size, stride))
+    strides = layers.channels_last(shape_of(node))
+    return _layer(node, layers.convolution, outputs, strides, x, packed, bias, geometry, outputs)
+
+
+def _indices(numbers: Sequence[int]) -> Tensor:
+    return torch.tensor(numbers, device="cpu")
+
+
+def _resamples(x: Any) -> bool:
+    """Whether `x` is an image whose grid was padded, with zeros or with its own values, or upsampled."""
+    if x.meta["volatile"] or not absorbs(x, *_RESAMPLINGS):
+        return False
+    return x.target is not aten.pad.default or not any([*x.args[1][2 * len(shape_of(x)[2:]) :], *x.args[3:]])
+
+
+def _sources(x: Any) -> tuple[fx.Node, list[list[int]]]:
+    """Look through resampling: the image behind it, and where each axis of `x` reads that."""
+    args, axes = x.args, range(len(shape_of(x)) - 2)
+    if not _resamples(x):
+        return x, [list(range(extent)) for extent in shape_of(x)[2:]]
+    image, sources = _sources(args[0])
+    # The op is applied to an image of coordinates, which count from 1 so that a padded zero stands out.
+    coordinates = torch.stack(torch.meshgrid(*(_indices(along).double() + 1 for along in sources), indexing="ij"))
+    moved = x.target(coordinates[None], *args[1:])[0].long() - 1
+    return image, [moved[axis].movedim(axis, 0).reshape(moved.shape[axis + 1], -1).amax(1).tolist() for axis in axes]
+
+
+def _upscaling(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
+    """A transposed convolution whose filters don't overlap: a linear layer with outputs for each tap, shuffled."""
+    (samples, _, *grid), (_, outputs, *size) = shape_of(x), shape_of(weight)
+    columns, shape = outputs * math.prod(size), [samples, *grid, *size, outputs]
+    packed, bias = added(node, _by_tap, weight), bias and added(node, aten.repeat.default, bias, [math.prod(size)])
+    taps = added(node, layers.linear, added(node, _points, x), packed, bias, columns, shape, _contiguous(shape), [], [])
+    return instead(node, _shuffled, taps, list(shape_of(node)))
+
+
+def _by_tap(weight: Tensor) -> Tensor:
+    return layers.pack(weight.movedim(1, -1).flatten(1))
+
+
+def _points(image: Tensor) -> Tensor:
+    return image.movedim(1, -1).flatten(0, -2)
+
+
+def _shuffled(taps: Tensor, shape: Sequence[int]) -> Tensor:
+    samples, channels, *grid = shape
+    order = [axis + shift for axis in range(1, len(grid) + 1) for shift in (0, len(grid))]
+    return taps.permute(0, *order, -1).reshape(samples, *grid, channels).movedim(-1, 1)
+
+
+def _group_norm(node: fx.Node, x: fx.Node, weight: Any, bias: Any, *sizes: Any) -> fx.Node | None:
+    shape, (groups, epsilon) = shape_of(x), sizes[-2:]
+    if not typed(x, weight, bias) or len(shape) < 3:
+        return None
+    return _layer(node, layers.group_norm, shape[1], layers.channels_last(shape), x, weight, bias, groups, epsilon)
+
+
+def _instance_norm(node: fx.Node, x: fx.Node, weight: Any, bias: Any, mean: Any, *rest: Any) -> fx.Node | None:
+    return None if mean else _group_norm(node, x, weight, bias, shape_of(x)[1], rest[3])
+
+
+def _layer_norm(node: fx.Node, x: fx.Node, shape: Any, weight: Any, bias: Any, epsilon: float) -> fx.Node | None:
+    channels = math.prod(shape)
+    if not typed(x, weight, bias):
+        return None
+    return _layer(node, layers.layer_norm, channels, None, x, weight, bias, channels, epsilon)
+
+
+def _attention(node: fx.Node, *args: Any, scale: float | None = None, **options: Any) -> fx.Node | None:
+    (queries, keys, values, *flags), (samples, heads, tokens, width) = args, shape_of(node)
+    scale = width**-0.5 if scale is None else scale
+    alike = shape_of(keys) == shape_of(values) == (samples, heads, shape_of(keys)[2], shape_of(queries)[3])
+    if (
+        any([*flags, *options.values()])
+        or not (alike and typed(*args[:3]) and scale > 0)
+        or shape_of(keys)[2] > _MOST_KEYS
+    ):
+        return None
+    strides = [tokens * heads * width, width, heads * width, 1]
+    return _layer(node, layers.attention, width, strides, queries, keys, values, scale)
+
+
+# These ops return further values, which only a backward pass uses.
+_OF_FIRST_RESULTS: Rules = {
+    aten.native_group_norm.default: _group_norm,
+    aten.native_layer_norm.default: _layer_norm,
+    CPU_ATTENTION: _attention,
+}
+
+
+def _first_result(node: fx.Node, source: Any, position: int) -> fx.Node | None:
+    if position != 0 or not absorbs(source, *_OF_FIRST_RESULTS):
+        return None
+    if better := _OF_FIRST_RESULTS[source.target](node, *source.args, **source.kwargs):
+        node.args = ()
+        node.graph.erase_node(source)  # FX would keep an attention, whose dropout might be random
+    return better
+
+
+RULES: Rules = {
+    aten.mm.default: _matrix_product,
+    aten.addmm.default: _addmm,
+    aten.convolution.default: _convolution,
+    aten.instance_norm.default: _instance_norm,
+    operator.getitem: _first_result,
+}

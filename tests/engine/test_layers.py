@@ -1,0 +1,183 @@
+"""The layer kernels, as the engine puts them into a trace, against torch in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from toys import traced
+
+from fuseval.engine.plan import Plan
+
+sizes = st.integers(1, 70)
+
+
+def check(function, x, *weights, ops=None, tolerance=1e-6):
+    """Record `function` on other values, replay it on `x`, and see that it came to the kernels `ops` alone."""
+    with torch.no_grad():
+        call, targets = traced(lambda x: {"y": function(x, *weights)}, [torch.rand_like(x)], Plan(kernels=True))
+        got, plain = call([x])["y"], function(x, *weights)
+        expected = function(*(v if v is None else v.double() for v in (x, *weights)))
+    assert got.shape == expected.shape and got.dtype == x.dtype
+    allowed = tolerance * expected.norm().clamp(min=expected.numel() ** 0.5) + 2 * (plain - expected).norm()
+    assert (got - expected).norm() <= allowed
+    assert ops is None or [target.__name__ for target in targets] == ops
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-7), (torch.float64, 1e-15)])
+@given(st.integers(1, 200), sizes, st.integers(1, 150), st.booleans(), st.booleans())
+def test_linear(dtype, tolerance, rows, depth, columns, biased, by_rows):
+    x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in [(rows, depth), (columns, depth), (columns,)])
+    weight = weight.T.contiguous().T if by_rows else weight
+    check(F.linear, x, weight, bias if biased else None, ops=["linear"], tolerance=tolerance)
+
+
+def filters(*shape):
+    return torch.randn(shape) / torch.Size(shape[1:]).numel() ** 0.5
+
+
+@pytest.mark.parametrize("size", [(3,), (5,), (7,), (3, 3), (5, 5), (7, 7), (1, 5), (4,), (3, 1), (2, 3), (3, 3, 3)])
+@given(st.integers(1, 3), sizes, sizes, st.data())
+def test_convolution(size, samples, inputs, outputs, data):
+    def each(*choices):
+        return [data.draw(st.sampled_from(choices)) for _ in size]
+
+    stride, padding, dilation = each(1, 1, 1, 2, 3), each(0, 1, 2, 4), each(1, 1, 2, 3)
+    grid = [gap * (taps - 1) + more for gap, taps, more in zip(dilation, size, each(1, 2, 7, 8, 13), strict=True)]
+    convolve = getattr(F, f"conv{len(size)}d")
+    check(
+        lambda x, *weights: convolve(x, *weights, stride, padding, dilation),
+        *(torch.randn(samples, inputs, *grid), filters(outputs, inputs, *size), torch.randn(outputs)),
+        ops=["convolution"],
+        tolerance=1e-5,
+    )
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("mode", ["constant", "circular", "reflect", "replicate"])
+@given(st.lists(st.integers(0, 3), min_size=6, max_size=6), st.sampled_from([1, 1.5, 2]), st.integers(0, 1))
+def test_padding_and_upsampling_join_the_convolution(axes, mode, widths, factor, padding):
+    def layer(x, weight):
+        x = F.pad(x if factor == 1 else F.interpolate(x, scale_factor=factor), widths[: 2 * axes], mode)
+        return getattr(F, f"conv{axes}d")(x, weight, padding=padding)
+
+    check(layer, torch.randn(2, 5, *[6, 4, 9][:axes]), filters(7, 5, *[3] * axes), ops=["convolution"], tolerance=1e-5)
+
+
+@pytest.mark.parametrize("arguments", [((1, 1), "constant", 2.0), ((0, 0, 1, -1),), ((-1, 2),), ((1, 1, 0, 0, 1, 0),)])
+def test_other_paddings(arguments):
+    check(lambda x, w: F.conv1d(F.pad(x, *arguments), w), torch.randn(2, 5, 9), filters(7, 5, 3), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("size", [(2,), (2, 3), (2, 2, 2)])
+@pytest.mark.parametrize("options", [{}, {"padding": 1}, {"output_padding": 1}, {"groups": 2}, {"stride": 1}])
+def test_transposed_convolution(size, options):
+    def layer(x, weight, bias):
+        convolve = getattr(F, f"conv_transpose{len(size)}d")
+        return convolve(x, weight, None if "groups" in options else bias, **{"stride": size} | options)
+
+    inputs = torch.randn(2, 6, *[3, 4, 5][: len(size)]), filters(6, 5, *size), torch.randn(5)
+    check(layer, *inputs, ops=None if options else ["_points", "linear", "_shuffled"])
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_pointwise_convolution_in_either_layout(last):
+    x = torch.randn(3, 5, 4, 6)
+    x = x.contiguous(memory_format=torch.channels_last) if last else x
+    check(F.conv2d, x, filters(7, 5, 1, 1), torch.randn(7), ops=["pointwise"])
+
+
+@pytest.mark.parametrize("offset", [0, 1.9, 100, 1e4])
+@given(st.integers(1, 9), st.integers(1, 9), st.lists(st.integers(2, 12), min_size=1, max_size=3), st.booleans())
+def test_norms(offset, groups, members, grid, affine):
+    x = torch.randn(3, groups * members, *grid) + offset
+    weights = torch.randn(2, x.shape[1]) if affine else [None] * 2
+    options = {"tolerance": 1e-6 + 2e-7 * offset}
+    check(lambda x, *w: F.group_norm(x, groups, *w), x, *weights, ops=["group_norm"], **options)
+    check(lambda x, *w: F.instance_norm(x, None, None, *w), x, *weights, ops=["group_norm"], **options)
+    check(lambda x, *w: F.layer_norm(x, x.shape[-1:], *w), x.movedim(1, -1), *weights, **options)
+    check(lambda x: F.layer_norm(x, grid), x, ops=["layer_norm"], **options)
+
+
+@given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 120), st.integers(1, 120), sizes, st.booleans())
+def test_attention(samples, heads, queries, keys, width, scaled):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, scale=0.7 if scaled else None)
+
+    k, v = torch.randn(samples, keys, 2, heads, width).permute(2, 0, 3, 1, 4)
+    check(attend, torch.randn(samples, heads, queries, width), k, v, ops=["attention"])
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.eye(5) > 0}, {"scale": -1.0}])
+def test_other_attentions(options):
+    check(lambda x: F.scaled_dot_product_attention(x, x, x, **options), torch.randn(2, 3, 5, 8))
+
+
+ACTIVATIONS = [F.relu, F.leaky_relu, F.silu, F.gelu, torch.tanh, torch.sigmoid, lambda x: F.gelu(x, approximate="tanh")]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_are_accurate_and_keep_nan(activation):
+    special = torch.tensor([torch.nan, 1e30, -1e30, 0, 1e-20])
+    x = torch.cat([torch.linspace(-120, 120, 4001), torch.linspace(-4, 4, 4001), special])[:, None]
+    with torch.no_grad():
+        call, targets = traced(lambda x: {"y": activation(x @ torch.ones(1, 1))}, [x], Plan(kernels=True))
+    assert [target.__name__ for target in targets] == ["linear"]
+    floor = 1e-37 if activation is torch.tanh else 3e-7
+    torch.testing.assert_close(call([x])["y"], activation(x.double()).float(), rtol=5e-7, atol=floor, equal_nan=True)
+
+
+IMAGE = (3, 6, 4, 6)  # equal sizes, so that a wrong axis would fit
+LAYERS = [
+    lambda x, w: F.conv2d(x, w, padding=1),
+    lambda x, w: F.conv2d(x, w, padding=2, dilation=2),
+    lambda x, w: F.group_norm(x, 2),
+    lambda x, w: F.layer_norm(x, [6]),
+    lambda x, w: F.layer_norm(x, [4, 6]),
+    lambda x, w: x @ w[..., 0, 0],
+    lambda x, w: F.scaled_dot_product_attention(x, x, x),
+]
+STEPS = [
+    *(lambda y, v, activation=activation: activation(y) for activation in ACTIVATIONS),
+    lambda y, v: y + v,
+    lambda y, v: v * y,
+    lambda y, v: v.flatten(0, 1)[0] + y,
+    lambda y, v: torch.add(y, v, alpha=2),
+    lambda y, v: y * y,
+    lambda y, v: 0.5 * y + 1,
+    lambda y, v: (y.transpose(1, 3) * v).transpose(1, 3),
+    lambda y, v: (y.reshape(3, 6, 2, 2, 2, 3) + v.flatten()[:1]).reshape(IMAGE),
+    lambda y, v: (y[:, None] * v).sum(1),
+    lambda y, v: y.clone().mul_(v).relu_(),
+    lambda y, v: y + (z := y * v) + z.add_(1)[:1],
+    lambda y, v: F.batch_norm(y, v.flatten()[:1].repeat(6), torch.arange(1, 7).to(y)),
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.tuples(*[st.booleans()] * 4)), min_size=1, max_size=5))
+def test_any_elementwise_work_after_a_layer(layer, steps):
+    def network(x, weight, *operands):
+        x = layer(x, weight)
+        for (step, _), operand in zip(steps, operands, strict=True):
+            x = step(x, operand)
+        return x
+
+    operands = [torch.randn([n if full else 1 for n, full in zip(IMAGE, axes, strict=True)]) for _, axes in steps]
+    check(network, torch.randn(IMAGE), filters(6, 6, 3, 3), *operands, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("axes", range(16))
+def test_every_way_to_broadcast_an_operand(layer, axes):
+    operand = torch.randn([n if axes >> axis & 1 else 1 for axis, n in enumerate(IMAGE)])
+    check(lambda x, w, v: layer(x, w) * v, torch.randn(IMAGE), filters(6, 6, 3, 3), operand, tolerance=1e-5)
+
+
+def test_a_whole_block_becomes_one_kernel():
+    def block(x, weight, mean, variance, film):
+        y = F.batch_norm(F.conv2d(x, weight, padding=1), mean, variance, variance, mean)
+        return F.relu(F.gelu(y * (1 + film) + film) + x, inplace=True)
+
+    weights = filters(6, 6, 3, 3), torch.randn(6), torch.rand(6), torch.randn(3, 6, 1, 1)
+    check(block, torch.randn(IMAGE), *weights, ops=["_permuted", "convolution"], tolerance=1e-5)
