@@ -82,7 +82,9 @@ def potential_sides(model, loader, through):
 
 
 @pytest.mark.parametrize("through", ["evaluator", "collect"])
-@pytest.mark.parametrize("shape", [(1, 1, 3), (1000, 1, 20), (64, 16, 20), (1, 1, 100_000), (1000, 1000, 3)], ids=workloads.label)
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 3), (1000, 1, 20), (64, 16, 20), (1, 1, 100_000), (1000, 1000, 3)], ids=workloads.label
+)
 def test_free_potential(race, shape, through):
     """The shape is batches, structures in each, and atoms in each."""
     ours, reference = potential_sides(Free(), [workloads.predicted(*shape[1:])[1]] * shape[0], through)
@@ -102,7 +104,9 @@ def test_schnet(race, shape, dtype, through):
     torch.set_default_dtype(dtype)
     try:
         data = AtomicDataset(list(workloads.structures(count, False, (atoms, atoms))), 3.0 if atoms > 1000 else 5.0)
-        ours, reference = potential_sides(workloads.xnn_model("schnet"), DataLoader(data, 16, collate_fn=collate), through)
+        ours, reference = potential_sides(
+            workloads.xnn_model("schnet"), DataLoader(data, 16, collate_fn=collate), through
+        )
         race(ours, reference=reference)
     finally:
         torch.set_default_dtype(torch.float32)
@@ -110,8 +114,9 @@ def test_schnet(race, shape, dtype, through):
 
 @pytest.mark.parametrize(
     ("name", "samples", "steps", "members"),
-    [("mlp", 4, 1, 1), ("mlp", 200, 1, 1), ("mlp", 200, 4, 1), ("mlp", 4, 50, 1), ("mlp", 2000, 50, 1), ("mlp", 8, 10, 256),
-     ("burgers", 1, 50, 1), ("burgers", 200, 1, 1), ("unet", 1, 50, 1), ("unet", 64, 2, 1), ("poisson", 1, 10, 2)],
+    [("mlp", 4, 1, 1), ("mlp", 200, 1, 1), ("mlp", 200, 4, 1), ("mlp", 4, 50, 1), ("mlp", 2000, 50, 1),
+     ("mlp", 8, 10, 256), ("burgers", 1, 50, 1), ("burgers", 200, 1, 1), ("unet", 1, 50, 1), ("unet", 64, 2, 1),
+     ("poisson", 1, 10, 2)],
 )  # fmt: skip
 def test_flow(race, name, samples, steps, members):
     objective, loader, options = workloads.flow(name, samples=samples)

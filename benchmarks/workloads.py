@@ -126,9 +126,14 @@ def structures(count, periodic, atoms=None):
 def predicted(structures, atoms, device="cpu"):
     """Random predictions, and a batch without edges that holds their labels."""
     owner = torch.arange(structures, device=device).repeat_interleave(atoms)
-    out = {"energy": torch.randn(structures, device=device).double(), "forces": torch.randn(len(owner), 3, device=device)}
+    out = {
+        "energy": torch.randn(structures, device=device).double(),
+        "forces": torch.randn(len(owner), 3, device=device),
+    }
     labels = {name: torch.randn_like(values) for name, values in out.items()}
-    return out, AtomicGraph(out["forces"], torch.randint_like(owner, 1, 9), None, None, owner, owner.bincount(), **labels)
+    return out, AtomicGraph(
+        out["forces"], torch.randint_like(owner, 1, 9), None, None, owner, owner.bincount(), **labels
+    )
 
 
 def xnn_model(name, species=(1, 6, 8), stress=False, **options):

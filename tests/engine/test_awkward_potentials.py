@@ -34,6 +34,9 @@ ZOO = {
     "tied into the graph": (lambda m, e, b: e + b["pos"].sum() * 0.0, FUSED),
     "checks its input": (lambda m, e, b: e if (b["atomic_numbers"] > 0).all() else -e, FUSED),
     "counts structures on the host": (lambda m, e, b: e + e.new_zeros(int(b["batch"].max()) + 1)[b["batch"]], FUSED),
+    "counts atoms": (lambda m, e, b: e / b["batch"].bincount().repeat_interleave(b["n_atoms"]), FUSED),
+    "a loss on the side": (lambda m, e, b: (e, 0.1 * e.square().mean() + 1)[0], FUSED),
+    "that loss above a threshold": (lambda m, e, b: e + (e.square().mean() - 1e30).clamp(min=0).nan_to_num(), WHOLE),
     "negative index": (lambda m, e, b: e * m.embed.weight[b["atomic_numbers"] - 9, 0], FUSED - {"fusion"}),
     "selects by element": (
         lambda m, e, b: e.index_put((b["atomic_numbers"] == 1,), 2 * e[b["atomic_numbers"] == 1]),
@@ -102,6 +105,33 @@ def test_a_dict_in_the_batch(every_lever, only_for_large):
         for number, batch in enumerate(evaluator.loader):
             batch["meta"] = {"charge": number // 5}
     same(*evaluators), same(*evaluators)
+
+
+def test_one_structure_is_just_run():
+    model, calls = Springs(), []
+    model.register_forward_hook(lambda *_: calls.append(None))
+    evaluator = AtomisticEvaluator(model, [molecules([300])])
+    evaluator()
+    assert len(calls) == 1 and "too short" in evaluator.explain()
+
+
+def test_huge_structures_are_not_probed_three_at_a_time(every_lever, monkeypatch):
+    monkeypatch.setattr("fuseval.engine.trials._PROBE_MEMORY", 0)
+    evaluators = twins(ZOO["well-behaved"][0])
+    for evaluator in evaluators:
+        torch.manual_seed(0)
+        evaluator.loader = [molecules([9]) for _ in range(4)]
+    same(*evaluators)
+    assert "too much memory" in evaluators[0].explain() and kept(evaluators[0]) == WHOLE
+
+
+def test_float64_is_fused_too(every_lever):
+    evaluators = twins(ZOO["well-behaved"][0])
+    for evaluator in evaluators:
+        evaluator.model.double()
+        evaluator.loader = [batch | {"pos": batch["pos"].double()} for batch in evaluator.loader]
+    assert evaluators[0]() == pytest.approx(evaluators[1](), rel=1e-12)
+    assert kept(evaluators[0]) == FUSED
 
 
 def test_a_large_offset_hides_no_coupling(every_lever):

@@ -80,25 +80,22 @@ def complete(fields: dict[str, Any], convention: Convention, model: Any = None) 
 
 
 def _indices(fields: Mapping[str, Any], keys: Any, ours: str) -> Any:
-    key = OURS + ours if OURS + ours in fields else None if callable(keys) else find(fields, keys)
-    if key is None:
-        return None
-    value = fields[key]
-    return (
-        value
-        if isinstance(value, Tensor) and value.dim() == 1 and value.dtype == torch.int64
-        else torch.as_tensor(value).reshape(-1).long()
-    )
+    value = fields.get(ours)
+    if value is None and not callable(keys) and (key := find(fields, keys)):
+        value = fields[key]
+    if value is None or (type(value) is Tensor and value.dtype is torch.int64 and value.dim() == 1):
+        return value
+    return torch.as_tensor(value).reshape(-1).long()
 
 
 def owner_of(fields: Mapping[str, Any], convention: Convention) -> Tensor:
     """Each atom's structure. Like the next two, it is None where neither the batch nor `complete` gave it."""
-    return _indices(fields, convention.owner, "owner")
+    return _indices(fields, convention.owner, OURS + "owner")
 
 
 def counts_of(fields: Mapping[str, Any], convention: Convention) -> Tensor:
-    return _indices(fields, convention.counts, "counts")
+    return _indices(fields, convention.counts, OURS + "counts")
 
 
 def numbers_of(fields: Mapping[str, Any], convention: Convention) -> Tensor | None:
-    return _indices(fields, convention.numbers, "numbers")
+    return _indices(fields, convention.numbers, OURS + "numbers")

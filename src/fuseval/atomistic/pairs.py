@@ -1,5 +1,6 @@
 """Lines a model's outputs up with a batch's labels."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ class Pair(NamedTuple):
 def scored(prediction: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
     """The flat pairs whose label is not NaN."""
     prediction, label = prediction.reshape(-1), label.reshape(-1)
-    if not label.is_cpu or label.sum().isnan():
+    if not label.is_cpu or math.isnan(label.sum()):
         keep = ~label.isnan()
         return prediction[keep], label[keep]
     return prediction, label
@@ -36,7 +37,8 @@ def scored(prediction: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
 
 def _rows(what: str, value: Any, target: str, rows: int, convention: Convention) -> Tensor:
     """`value` as `(rows, width)`, with a stress in nine components and ASE's sign. Nothing is broadcast."""
-    value = value.detach() if isinstance(value, Tensor) else torch.as_tensor(value, dtype=torch.float64)
+    value = value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=torch.float64)
+    value = value.detach() if value.requires_grad else value
     width, shape = TARGETS[target].width, value.shape
     voigt = width == 9 and value.numel() == 6 * rows > 0
     stacked = len(shape) < 2 or shape[0] == rows or (width == 9 and shape == (3 * rows, 3))
@@ -48,7 +50,8 @@ def _rows(what: str, value: Any, target: str, rows: int, convention: Convention)
     if voigt:
         components = dict(zip(map(frozenset, convention.voigt), value.reshape(rows, 6).unbind(1), strict=True))
         value = torch.stack([components[frozenset(a + b)] for a in "xyz" for b in "xyz"], 1)
-    value = value.reshape(rows, width) if value.is_floating_point() else value.reshape(rows, width).float()
+    value = value if shape == (rows, width) else value.reshape(rows, width)
+    value = value if value.is_floating_point() else value.float()
     return -value if target == "stress" and convention.stress_sign < 0 else value
 
 

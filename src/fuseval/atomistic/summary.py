@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ..ops import error_stats
-from ..ops.error_stats import ErrorStats
+from ..ops.error_stats import ErrorStats, merged
 from ..report import Measure, Report
 from .conventions import TARGETS
 from .e0 import compositions
 from .elements import SYMBOLS
 from .metrics import FORMULAS, formula_name, get_metric
 from .pairs import scored
-from .tally import Totals, merged
+from .tally import Totals
 
 
 def _constant(value: float, _: np.ndarray) -> float:

@@ -12,7 +12,7 @@ from ..engine.job import Outputs
 from ..engine.ledger import Columns, Ledger, joined
 from ..engine.source import NoBatches
 from ..ops import error_stats
-from ..ops.error_stats import COLUMNS, MAXIMUM
+from ..ops.error_stats import COLUMNS, merged
 from .batches import counts_of, numbers_of, owner_of
 from .conventions import TARGETS
 from .e0 import require_e0
@@ -109,13 +109,6 @@ class Tally:
             o._replace(groups=o.groups.flatten().tolist()) if isinstance(o.groups, Tensor) else o for o in self.origins
         ]
         return self.ledger.close(), origins
-
-
-def merged(sums: Tensor) -> Tensor:
-    """Combine `(n, groups, columns)` error sums along the first axis."""
-    out = sums.sum(0)
-    out[:, MAXIMUM] = sums[..., MAXIMUM].amax(0)
-    return out
 
 
 class Totals:

@@ -7,7 +7,7 @@ import torch
 
 from ..report import Report
 from .engine import Engine
-from .guard import modules_of
+from .guard import roots_of
 
 
 def _option(name: str) -> Any:
@@ -40,8 +40,8 @@ class Evaluator:
 
 def placement(model: object) -> tuple[torch.device | None, torch.dtype]:
     """The device and the floating-point type of a model's weights."""
-    modules, device = modules_of(model), None
-    for tensor in chain(*(m.parameters(False) for m in modules), *(m.buffers(False) for m in modules)):
+    roots, device = roots_of(model), None
+    for tensor in chain(*(root.parameters() for root in roots), *(root.buffers() for root in roots)):
         device = device or tensor.device
         if tensor.is_floating_point():
             return device, tensor.dtype

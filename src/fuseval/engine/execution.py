@@ -11,6 +11,7 @@ from typing import Any, Generic
 import numpy as np
 import torch
 
+from ..ops.fallback import wide
 from .choice import Choice
 from .guard import generator_states, same_states, set_generator_states
 from .job import Blocked, Job, Outputs, R, Runner, Unfit
@@ -130,7 +131,7 @@ class Execution(Generic[R]):
         else:
             self._unfit -= 0.5
             # The kernels may spread a NaN further than torch's would.
-            if not self.choice.plan.kernels or all(np.isfinite(v.float().numpy()).all() for v in outputs.values()):
+            if not self.choice.plan.kernels or all(np.isfinite(wide(v).numpy()).all() for v in outputs.values()):
                 return outputs
         return None
 

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from .internals import own_parameters
+
 # Random generators and thread counts belong to the process, so passes take turns.
 _TURN = threading.RLock()
 
@@ -62,10 +64,15 @@ def _set_gradients(gradients: Sequence[tuple[nn.Parameter, Any]]) -> None:
             parameter.grad = gradient
 
 
-def modules_of(*owners: Any) -> list[nn.Module]:
-    """Every module under the owners, parents first. An owner that is no module may hold some."""
-    roots = [m for o in owners for m in ([o] if isinstance(o, nn.Module) else getattr(o, "__dict__", {}).values())]
-    return list({id(m): m for root in roots if isinstance(root, nn.Module) for m in root.modules()}.values())
+def roots_of(model: Any) -> list[nn.Module]:
+    """The model itself; or, if it is no module, those that it holds."""
+    held = [model] if isinstance(model, nn.Module) else getattr(model, "__dict__", {}).values()
+    return [module for module in held if isinstance(module, nn.Module)]
+
+
+def modules_of(model: Any) -> list[nn.Module]:
+    """Parents first."""
+    return list({id(module): module for root in roots_of(model) for module in root.modules()}.values())
 
 
 class Guard:
@@ -105,7 +112,7 @@ class Guard:
                     vars(module)["forward"] = module.module
                     undo.callback(vars(module).pop, "forward")
             # A model that calls backward() must not add to the gradients that training has gathered.
-            gradients = [(p, p.grad) for module in modules for p in module.parameters(recurse=False) if p.is_leaf]
+            gradients = [(p, p.grad) for p in own_parameters(modules) if p.is_leaf]
             undo.callback(_set_gradients, gradients)
             _set_gradients([(parameter, None) for parameter, _ in gradients])
             yield
@@ -116,7 +123,7 @@ class Guard:
 @contextlib.contextmanager
 def frozen(model: Any) -> Iterator[None]:
     """Keep autograd from tracking the model's parameters."""
-    parameters = [p for module in modules_of(model) for p in module.parameters(recurse=False) if p.requires_grad]
+    parameters = [p for p in own_parameters(modules_of(model)) if p.requires_grad]
     try:
         for parameter in parameters:
             parameter.requires_grad_(False)

@@ -54,22 +54,19 @@ class Pass(Generic[R]):
             self.advance(1)
 
     def run(self, batches: Iterator[R]) -> None:
-        memory = self.memory
         for first in batches:
-            if first.costs.max() >= self.job.least_cost:
-                break
-            self.run_plain([first], "the batches are too small to tell anything from")
-        else:
+            rest: Iterable[R] = itertools.chain([first], batches)
+            reason = None if self.memory.choice else self._why_not_plan(first)
+            if not (reason or self._settled_on_plain()):
+                if first.costs.max() < self.job.least_cost:
+                    self.run_plain([first], "the batches are too small to tell anything from")
+                    continue
+                with contextlib.ExitStack() as stack:
+                    rest, reason = self._run_tuned(first, batches, stack)
+            if rest != ():
+                self.run_plain(rest, reason or "")
+                self.used = self._settled_on_plain() or self.used
             return
-        rest: Iterable[R] = itertools.chain([first], batches)
-        reason = None if memory.choice or memory.seconds is None else self._why_not_plan()
-        if not (reason or self._settled_on_plain()):
-            with contextlib.ExitStack() as stack:
-                rest, reason = self._run_tuned(first, batches, stack)
-            if rest == ():
-                return
-        self.run_plain(rest, reason or "")
-        self.used = self._settled_on_plain() or self.used
 
     def _settled_on_plain(self) -> Choice | None:
         choice = self.memory.choice
@@ -79,10 +76,12 @@ class Pass(Generic[R]):
         """For good: a model that was seen to keep state may only seem to have stopped."""
         self.memory.choice = Choice(self.plain, reason, deviation=self.memory.deviation)
 
-    def _why_not_plan(self) -> str | None:
+    def _why_not_plan(self, first: R) -> str | None:
+        seconds, runs = self.memory.seconds, self.job.repeats * self.count
         if not self.tune:
-            return "tune=False"
-        short = (self.memory.seconds or 0.0) * self.job.repeats * self.count < SHORTEST
+            return None if seconds is None else "tune=False"  # bfloat16's deviation is measured first
+        # The checks alone make a brief run of one row.
+        short = runs * len(first.costs) <= 2 or (seconds is not None and seconds * runs < SHORTEST)
         asked = self.compile or not self.no_graphs or torch.are_deterministic_algorithms_enabled()
         return "the pass is too short to repay any lever" if short and not asked else None
 
@@ -107,7 +106,7 @@ class Pass(Generic[R]):
                 self.consume(first, outputs)
             return rest if outputs is None else later, str(blocked)
         expected = None if memory.choice else self._measure(first, seen)
-        if expected is not None and (reason := self._why_not_plan()):
+        if expected is not None and (reason := self._why_not_plan(first)):
             return rest, reason
 
         self.preparing, batches = time.perf_counter() - began, Rewindable(rest)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..ops.dispatch import wide
+from ..ops.fallback import wide
 
 
 def band_sums(error: Tensor, axes: int, edges: tuple[float, ...]) -> Tensor:

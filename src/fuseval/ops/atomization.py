@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .checks import dense
-from .dispatch import Op, cpu_kernels, cuda_kernels, ramp, wide
+from .dispatch import Op, cpu_kernels, cuda_kernels, ramp
+from .fallback import sums_by_group, wide
 
 
 def atomization(
@@ -48,13 +49,14 @@ def _torch(
     out = torch.stack([wide(prediction), wide(label), torch.full_like(wide(label), math.nan)])
     if table is not None and len(label):
         numbers, owner = numbers.to(table.device), owner.to(table.device)
-        e0 = torch.cat([table, table.new_full((1,), math.nan)])[numbers.clamp(-1, len(table))]
-        absent = e0.isnan()
-        if not e0.is_cpu or absent.any():
+        ends = table.new_full((1,), math.nan)
+        e0 = torch.cat([ends, table, ends]).index_select(0, numbers.clamp(-1, len(table)).add_(1))
+        if not e0.is_cpu or e0.sum().isnan():
+            absent = e0.isnan()
             named = numbers.double().where(absent, -math.inf)
             worst = out.new_full(label.shape, -math.inf).scatter_reduce_(0, owner, named, "amax")
             out[2], e0 = worst.where(worst > -math.inf, math.nan), e0.masked_fill_(absent, 0)
-        out[:2] -= out.new_zeros(len(label)).index_put_((owner,), e0, accumulate=True)
+        out[:2] -= sums_by_group(e0[None], owner, len(label))
     if per_atom:
         out[:2] /= counts.to(out.device)
     return out

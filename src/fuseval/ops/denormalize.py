@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .checks import dense, per_channel
-from .dispatch import Op, cpu_kernels, ramp, wide
+from .dispatch import Op, cpu_kernels, ramp
+from .fallback import wide
 
 
 def denormalize(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

@@ -122,8 +122,3 @@ def ramp(device: torch.device, *shape: int) -> Tensor:
     """Irregular float32 values for an op's example, made without a random generator."""
     count = torch.Size(shape).numel()
     return torch.arange(count, dtype=torch.float32, device=device).square().add(count).sin().view(shape)
-
-
-def wide(values: Tensor) -> Tensor:
-    """`values` in float64; on the CPU, if their device has no such type."""
-    return (values.cpu() if values.is_mps else values).double()

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .checks import ensemble_of, per_channel
-from .dispatch import Op, cpu_kernels, ramp, wide
+from .dispatch import Op, cpu_kernels, ramp
+from .fallback import wide
 
 LEVELS = 102  # 0 to 100 percent, then "outside the ensemble"
 MAX_MEMBERS = 4096

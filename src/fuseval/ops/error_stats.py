@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .checks import dense, optional
-from .dispatch import Op, cpu_kernels, cuda_kernels, ramp, wide
+from .dispatch import Op, cpu_kernels, cuda_kernels, ramp
+from .fallback import CACHED, pieces, sums_by_group, wide
 
 
 class ErrorStats(NamedTuple):
@@ -59,31 +60,54 @@ def _out_of_range(group: Any, groups: int) -> ValueError:
     return ValueError(f"group runs from {int(group.min())} to {int(group.max())}; expected 0 to {groups - 1}.")
 
 
+def merged(sums: Tensor) -> Tensor:
+    """Combine `(n, groups, columns)` error sums along the first axis."""
+    out = sums.sum(0)
+    out[:, MAXIMUM] = sums[..., MAXIMUM].amax(0)
+    return out
+
+
 def _torch(
     prediction: Tensor, label: Tensor, keep: Tensor | None, group: Tensor | None, groups: int, vectors: bool
 ) -> Tensor:
-    p, y = wide(prediction), wide(label)
-    scored = ~y.isnan() if keep is None else ~y.isnan() & keep.to(y.device)[:, None]
-    e, y = (p - y).where(scored, 0), y.where(scored, 0)
-    size = e.abs()
-    columns = [values.sum(1) for values in (scored.double(), e, size, e * e, y, y * y)]
-    columns.insert(MAXIMUM, size.amax(1))
+    rows = max(CACHED // label.shape[1], 8 * groups)
+    if label.is_cpu and rows < len(label):
+        parts = zip(prediction.split(rows), label.split(rows), pieces(keep, rows), pieces(group, rows), strict=False)
+        return merged(torch.stack([_torch(*part, groups, vectors) for part in parts]))
+
+    def total(values: Tensor, times: Tensor | None = None) -> Tensor:
+        """Over each row; or over everything, which is far faster, if there are no groups."""
+        if group is None:
+            return values.sum() if times is None else values.flatten() @ times.flatten()
+        return (values if times is None else values * times).sum(0)
+
+    p, y = wide(prediction.T.contiguous()), wide(label.T.contiguous())  # torch is slow along a short last axis
+    y = y if keep is None else y.where(keep.to(y.device), torch.nan)
+    e, labels, missing = p - y, total(y), None
+    if not y.is_cpu or labels.sum().isnan():
+        missing = y.isnan()
+        e, y = e.masked_fill_(missing, 0), y.masked_fill(missing, 0)
+        labels = total(y)
+    count = torch.full_like(labels, y.numel() // labels.numel()) - (0 if missing is None else total(missing))
+    errors, squares, size = total(e), total(e, e), e.abs_()
+    largest = size.amax(() if group is None else 0)
+    columns = [count, errors, total(size), squares, largest, labels, total(y, y)]
     if vectors:
-        whole, lengths = scored.all(1), (p.square().sum(1) * columns[-1]).sqrt()
-        cosine = (1 - (p * y).sum(1) / lengths).where(lengths != 0, columns[3] != 0)
-        columns += [whole.double(), columns[3].sqrt().where(whole, 0), cosine.where(whole, 0)]
-    rows, out = torch.stack(columns, 1), y.new_zeros(groups + 1, COLUMNS)
-    if group is None:
-        out[0, : len(columns)], out[0, MAXIMUM] = rows.sum(0), size.amax()
-        return out[:groups]
-    group = group.to(y.device)
-    if group.is_cpu and not 0 <= int(group.min()) <= int(group.max()) < groups:
-        raise _out_of_range(group, groups)
-    group = group.where((group >= 0) & (group < groups), groups)
-    # Unlike index_add_, this adds in a fixed order on a GPU.
-    out[:, : len(columns)] = rows.new_zeros(groups + 1, len(columns)).index_put_((group,), rows, accumulate=True)
-    out[:, MAXIMUM] = y.new_zeros(groups + 1).scatter_reduce_(0, group, columns[MAXIMUM], "amax")
-    return out[:groups]
+        gaps, lengths = e.square().sum(0), (p.square().sum(0) * y.square().sum(0)).sqrt()
+        each = torch.stack(
+            [torch.ones_like(gaps), gaps.sqrt(), (1 - (p * y).sum(0) / lengths).where(lengths != 0, gaps != 0)]
+        )
+        each = each if missing is None else each.masked_fill_(missing.any(0), 0)
+        columns += each.sum(1) if group is None else each
+    out = torch.stack(columns)
+    if group is not None:
+        group = group.to(y.device)
+        if group.is_cpu and not 0 <= int(group.min()) <= int(group.max()) < groups:
+            raise _out_of_range(group, groups)
+        group = group if group.is_cpu else group.where((group >= 0) & (group < groups), groups)
+        out = sums_by_group(out, group, groups + 1)
+        out[MAXIMUM] = y.new_zeros(groups + 1).scatter_reduce_(0, group, largest, "amax")
+    return torch.nn.functional.pad(out.view(len(out), -1).T[:groups], (0, COLUMNS - len(out))).contiguous()
 
 
 def _cpu(
@@ -107,11 +131,7 @@ def _cuda(
     parts = label.new_zeros((groups, splits, COLUMNS), dtype=torch.float64)
     sizes, stream = (*label.shape, filled, splits), torch.cuda.current_stream().cuda_stream
     cuda_kernels().error_stats(parts, prediction, label, keep, order, bounds, *sizes, vectors, stream)
-    if splits == 1:
-        return parts[:, 0]
-    out = parts.sum(1)
-    out[:, MAXIMUM] = parts[..., MAXIMUM].amax(1)
-    return out
+    return parts[:, 0] if splits == 1 else merged(parts.transpose(0, 1))
 
 
 def _example(device: torch.device) -> tuple[Any, ...]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .checks import ensemble_of, per_channel
-from .dispatch import Op, cpu_kernels, ramp, wide
+from .dispatch import Op, cpu_kernels, ramp
+from .fallback import CACHED, pieces, wide
 
 
 class FieldStats(NamedTuple):
@@ -58,11 +59,9 @@ def field_stats(
 def _torch(
     members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor | None, shift: Tensor | None, axes: list[int]
 ) -> Tensor:
-    # On a CPU, a few samples at a time keep the float64 copies in the cache.
-    rows = max(1, (1 << 18 if target.is_cpu else 1 << 24) * len(target) // members.numel())
+    rows = max(1, (CACHED if target.is_cpu else 1 << 24) * len(target) // members.numel())
     if rows < len(target):
-        masks = [None] * len(target) if mask is None else mask.split(rows)
-        parts = zip(members.split(rows, 1), target.split(rows), masks, strict=False)
+        parts = zip(pieces(members, rows, 1), pieces(target, rows), pieces(mask, rows), strict=False)
         return torch.cat([_torch(*part, scale, shift, axes) for part in parts])
 
     shape = (*target.shape[:2], -1)
