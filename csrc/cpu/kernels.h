@@ -45,6 +45,9 @@ void pack_filters(Out<float> out, In<float> weight, Index inputs, Index outputs,
 void convolution(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> packed, In<float> bias,
                  In<Index> geometry, Index samples, Index inputs, Index outputs);
 
+void mix_planes(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> matrix, In<float> bias, Index samples,
+                Index inputs, Index outputs, Index points);
+
 void group_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> weight, In<float> bias, Index samples,
                 Index points, Index channels, Index groups, double epsilon);
 

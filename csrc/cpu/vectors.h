@@ -40,31 +40,34 @@ constexpr Index lanes = vector_bytes / sizeof(T);
 using Floats = Vector<float>;
 using Doubles = Vector<double>;
 
+// The first `bytes` of a vector; the rest is loaded as zeros.
+#if defined(__AVX512F__)
+inline Floats load_some(const void* from, int bytes) { return _mm512_maskz_loadu_ps((1 << bytes / 4) - 1, from); }
+inline void store_some(void* to, Floats v, int bytes) { _mm512_mask_storeu_ps(to, (1 << bytes / 4) - 1, v); }
+#elif defined(__AVX2__)
+inline __m256i mask_of(int bytes) { return bit_cast<__m256i>(Vector<int>{0, 4, 8, 12, 16, 20, 24, 28} < bytes); }
+inline Floats load_some(const void* from, int bytes) { return _mm256_maskload_ps((const float*)from, mask_of(bytes)); }
+inline void store_some(void* to, Floats v, int bytes) { _mm256_maskstore_ps((float*)to, mask_of(bytes), v); }
+#else  // inlined, these would keep the caller's vectors out of the registers
+[[gnu::noinline]] inline Floats load_some(const void* from, int bytes) {
+  Floats v = {};
+  return memcpy(&v, from, bytes), v;
+}
+[[gnu::noinline]] inline void store_some(void* to, Floats v, int bytes) { memcpy(to, &v, bytes); }
+#endif
+
 // Loads and stores take the first `count` lanes, if there are fewer than a vector holds.
 template <class T>
 ALWAYS_INLINE Vector<T> load(const T* from, Index count = lanes<T>) {
-  Vector<T> v = {};
-  if (count >= lanes<T>) return memcpy(&v, from, sizeof v), v;
-#if defined(__AVX512F__)
-  return bit_cast<Vector<T>>(_mm512_maskz_loadu_ps((1 << count * sizeof(T) / 4) - 1, from));
-#elif defined(__AVX2__)
-  const auto mask = bit_cast<__m256i>(Vector<int>{0, 1, 2, 3, 4, 5, 6, 7} < int(count * sizeof(T) / 4));
-  return bit_cast<Vector<T>>(_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask));
-#else
-  return memcpy(&v, from, count * sizeof(T)), v;
-#endif
+  if (count < lanes<T>) return bit_cast<Vector<T>>(load_some(from, count * sizeof(T)));
+  Vector<T> v;
+  return memcpy(&v, from, sizeof v), v;
 }
 
 template <class T>
 ALWAYS_INLINE void store(T* to, Vector<T> v, Index count = lanes<T>) {
-  if (count >= lanes<T>) return (void)memcpy(to, &v, sizeof v);
-#if defined(__AVX512F__)
-  _mm512_mask_storeu_ps(to, (1 << count * sizeof(T) / 4) - 1, bit_cast<__m512>(v));
-#else
-  T some[lanes<T>];  // AVX2's masked store is slower than this on AMD
-  memcpy(some, &v, sizeof v);
-  std::copy_n(some, count, to);
-#endif
+  if (count < lanes<T>) store_some(to, bit_cast<Floats>(v), count * sizeof(T));
+  else memcpy(to, &v, sizeof v);
 }
 
 inline Doubles widened(const double* from) { return load(from); }

@@ -18,10 +18,12 @@ def check(function, x, *weights, ops=None, tolerance=1e-6):
         call, targets = traced(lambda x: {"y": function(x, *weights)}, [torch.rand_like(x)], Plan(kernels=True))
         got, plain = call([x])["y"], function(x, *weights)
         expected = function(*(v if v is None else v.double() for v in (x, *weights)))
-    assert got.shape == expected.shape and got.dtype == x.dtype
+    assert got.shape == expected.shape and got.dtype == plain.dtype
     allowed = tolerance * expected.norm().clamp(min=expected.numel() ** 0.5) + 2 * (plain - expected).norm()
     assert (got - expected).norm() <= allowed
-    assert ops is None or [target.__name__ for target in targets] == ops
+    names = [target.__name__ for target in targets]
+    assert ops is None or names == ops
+    return names
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-7), (torch.float64, 1e-15)])
@@ -80,11 +82,12 @@ def test_transposed_convolution(size, options):
     check(layer, *inputs, ops=None if options else ["_points", "linear", "_shuffled"])
 
 
-@pytest.mark.parametrize("last", [False, True])
-def test_a_pointwise_convolution_in_either_layout(last):
-    x = torch.randn(3, 5, 4, 6)
-    x = x.contiguous(memory_format=torch.channels_last) if last else x
-    check(F.conv2d, x, filters(7, 5, 1, 1), torch.randn(7), ops=["pointwise"])
+@given(sizes, sizes, st.lists(st.integers(1, 20), min_size=1, max_size=3), st.booleans())
+def test_a_pointwise_convolution_stays_channels_first_beside_an_fft(inputs, outputs, grid, biased):
+    convolve, bias = getattr(F, f"conv{len(grid)}d"), torch.randn(outputs) if biased else None
+    arguments = torch.randn(2, inputs, *grid), filters(outputs, inputs, *[1] * len(grid)), bias
+    check(lambda *a: F.gelu(convolve(*a)), *arguments, ops=["_points", "linear"])
+    check(lambda *a: torch.fft.rfft(F.gelu(convolve(*a))), *arguments, ops=["mix_planes", "_fft_r2c.default"])
 
 
 @pytest.mark.parametrize("offset", [0, 1.9, 100, 1e4])
@@ -113,6 +116,45 @@ def test_other_attentions(options):
     check(lambda x: F.scaled_dot_product_attention(x, x, x, **options), torch.randn(2, 3, 5, 8))
 
 
+@pytest.mark.parametrize("norm", ["backward", "ortho", "forward"])
+@pytest.mark.parametrize("layout", ["corner", "corners", "shifted"])
+@given(st.lists(st.integers(9, 24), min_size=1, max_size=3), st.integers(1, 3), st.integers(1, 13))
+def test_a_spectral_convolution(norm, layout, grid, rows, columns):
+    axes = tuple(range(-len(grid), 0))
+    spans = {"corner": [slice(rows)], "corners": [slice(rows), slice(-rows, None)], "shifted": [slice(3, 3 + rows)]}
+
+    def layer(x, weight):
+        spectrum = torch.fft.rfftn(x, dim=axes, norm=norm)
+        spectrum = torch.fft.fftshift(spectrum, axes[:-1]) if layout == "shifted" and axes[:-1] else spectrum
+        kept = torch.zeros_like(spectrum)
+        for span in spans[layout]:
+            block = (..., *[span] * len(axes[:-1]), slice(columns))
+            kept[block] = spectrum[block] * torch.complex(*weight)
+        return torch.fft.irfftn(kept, grid, axes, norm)
+
+    targets = check(layer, torch.randn(2, 3, *grid), torch.randn(2, 2, 3, *[1] * len(grid)))
+    assert "_from_few_modes" in targets and (columns > 4 or "_some_modes" in targets)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.fft.rfft2(x)[1:, :, :2, :2],
+        lambda x: torch.fft.rfft2(x).roll(3)[..., :2, :2],
+        lambda x: torch.fft.rfft2(x).roll(1, 0)[..., :2, :2],
+        lambda x: torch.fft.rfft2(x)[..., 1::7, 2:4],
+        lambda x: torch.fft.rfft2(x, dim=(3, 2))[..., :2, :2],
+        lambda x: torch.fft.rfft2(x).mul_(2)[..., :2, :2],
+        lambda x: torch.fft.irfft2(torch.fft.rfft2(x)),
+        lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * 0),
+        lambda x: torch.fft.irfft2(torch.fft.rfft2(x)[..., :2].conj(), (16, 16)),
+        lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * (torch.arange(16) % 7 == 1)[:, None]),
+    ],
+)
+def test_other_uses_of_a_spectrum(function):
+    check(function, torch.randn(2, 3, 16, 16))
+
+
 ACTIVATIONS = [F.relu, F.leaky_relu, F.silu, F.gelu, torch.tanh, torch.sigmoid, lambda x: F.gelu(x, approximate="tanh")]
 
 
@@ -131,6 +173,8 @@ IMAGE = (3, 6, 4, 6)  # equal sizes, so that a wrong axis would fit
 LAYERS = [
     lambda x, w: F.conv2d(x, w, padding=1),
     lambda x, w: F.conv2d(x, w, padding=2, dilation=2),
+    lambda x, w: F.conv2d(x, w[..., :1, :1]),
+    lambda x, w: F.conv2d(torch.fft.irfft(torch.fft.rfft(x)), w[..., :1, :1]),
     lambda x, w: F.group_norm(x, 2),
     lambda x, w: F.layer_norm(x, [6]),
     lambda x, w: F.layer_norm(x, [4, 6]),

@@ -22,7 +22,11 @@ __all__ = ["tree_flatten", "tree_unflatten"]
 BOOKKEEPING = frozenset(vars(nn.Module()))
 FORWARD_STATE = ("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
-CPU_ATTENTION = getattr(getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None), "default", None)
+# A rule for an op that is gone just never applies.
+CPU_ATTENTION, RFFT, INVERSE_RFFT = (
+    getattr(getattr(torch.ops.aten, name, None), "default", NotImplemented)
+    for name in ("_scaled_dot_product_flash_attention_for_cpu", "_fft_r2c", "_fft_c2r")
+)
 
 
 class DispatchMode(TorchDispatchMode):

@@ -56,22 +56,14 @@ def linear(
     return out
 
 
-def pointwise(x: Tensor, matrix: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    """A convolution with a filter of one tap, `(outputs, inputs)`, in the layout that `x` has."""
-    (samples, inputs, *grid), columns, points = x.shape, len(matrix), x.movedim(1, -1)
-    if not points.is_contiguous():
-        out = torch.bmm(matrix.expand(samples, -1, -1), x.flatten(2))
-        return (out if bias is None else out.add_(bias[:, None])).view(samples, columns, *grid)
-    shape = samples, columns, *grid
-    return linear(points.reshape(-1, inputs), packed, bias, columns, shape, channels_last(shape), (), ())
-
-
-def channels_last(shape: Ints) -> list[int]:
-    """The strides of such an image."""
-    strides = [shape[1]]
-    for extent in shape[:1:-1]:
-        strides.insert(0, strides[0] * extent)
-    return [strides[0], 1, *strides[1:]]
+def mix_planes(
+    x: Tensor, weight: Tensor, bias: Tensor | None, shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor]
+) -> Tensor:
+    """A convolution with one tap that stays channels-first: each row is a whole plane."""
+    out, inputs = x.new_empty_strided(shape, strides), (x.contiguous(), weight.contiguous(), _plain(bias))
+    sizes = *x.shape[:2], weight.shape[0], x.shape[2:].numel()
+    cpu_kernels().mix_planes(out, _epilogue(steps, operands), *inputs, *sizes)
+    return out
 
 
 def transformed(size: Ints, stride: Ints) -> tuple[int, int]:
@@ -150,4 +142,4 @@ def attention(
     return out
 
 
-LAYERS = linear, convolution, group_norm, layer_norm, attention
+LAYERS = linear, mix_planes, convolution, group_norm, layer_norm, attention

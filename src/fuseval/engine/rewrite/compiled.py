@@ -23,12 +23,4 @@ def _as_operator(node: fx.Node, *args: Any) -> fx.Node | None:
     return instead(node, _operator(node.target), *args) if stage(node) == Role.STATE else None
 
 
-def _pointwise_in_torch(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """The kernel's layout follows its input's, which is the compiler's to choose."""
-    return torch.nn.functional.linear(x.movedim(1, -1), matrix, bias).movedim(-1, 1)
-
-
-RULES: Rules = {
-    **dict.fromkeys(layers.LAYERS, _as_operator),
-    layers.pointwise: lambda node, x, matrix, _, bias: instead(node, _pointwise_in_torch, x, matrix, bias),
-}
+RULES: Rules = dict.fromkeys(layers.LAYERS, _as_operator)

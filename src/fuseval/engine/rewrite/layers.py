@@ -9,23 +9,24 @@ import torch
 from torch import Tensor, fx
 
 from ...ops import layers
-from ..internals import CPU_ATTENTION
+from ..internals import CPU_ATTENTION, INVERSE_RFFT, RFFT
 from ..tape import Role
 from ..watch import aten
-from .nodes import Rules, absorbs, added, instead, shape_of, stage, typed
+from .nodes import Rules, absorbs, added, contiguous, instead, shape_of, stage, typed
 
 _MOST_KEYS = 1024  # beyond them torch's attention, which takes the keys in blocks, is as fast
 _RESAMPLINGS = aten.pad.default, *(getattr(aten, f"upsample_nearest{axes}d").default for axes in (1, 2, 3))
 
 
-def _contiguous(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+def _channels_last(shape: Sequence[int]) -> list[int]:
+    samples, *grid, channels = contiguous([shape[0], *shape[2:], shape[1]])
+    return [samples, channels, *grid]
 
 
 def _layer(node: fx.Node, kernel: Any, channels: int, strides: Sequence[int] | None, *args: Any) -> fx.Node:
     """Without `strides`, the result is contiguous."""
     shape = shape_of(node)
-    layer = instead(node, kernel, *args, list(shape), list(strides or _contiguous(shape)), [], [])
+    layer = instead(node, kernel, *args, list(shape), list(strides or contiguous(shape)), [], [])
     layer.meta["channels"] = channels
     return layer
 
@@ -42,7 +43,7 @@ def _addmm(node: fx.Node, bias: fx.Node, x: fx.Node, matrix: fx.Node, **scales: 
 
 
 def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *options: Any) -> fx.Node | None:
-    outputs, inputs, *size = shape_of(weight)
+    outputs, _, *size = shape_of(weight)
     stride, padding, dilation = ((list(values) * len(size))[: len(size)] for values in options[:3])
     transposed, extra, groups = options[3:]
     if stage(weight) != Role.WEIGHTS or not typed(x, weight, bias) or groups != 1:
@@ -51,14 +52,12 @@ def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | Non
         apart = stride == size and set(dilation) == {1} and not any([*padding, *extra])
         return _upscaling(node, x, weight, bias) if apart else None
     if {*size, *stride} == {1} and not any(padding):
-        matrix = added(node, aten.reshape.default, weight, [outputs, inputs])
-        packed = added(node, layers.pack, added(node, aten.t.default, matrix))
-        return instead(node, layers.pointwise, x, matrix, packed, bias)
+        return _pointwise(node, x, weight, bias)
     x, sources = _sources(x)
     sources = [[-1] * width + along + [-1] * width for along, width in zip(sources, padding, strict=True)]
     geometry = added(node, _indices, layers.convolution_geometry(shape_of(x)[2:], sources, size, stride, dilation))
     packed = added(node, layers.pack_filters, weight, layers.transformed(size, stride))
-    strides = layers.channels_last(shape_of(node))
+    strides = _channels_last(shape_of(node))
     return _layer(node, layers.convolution, outputs, strides, x, packed, bias, geometry, outputs)
 
 
@@ -85,12 +84,22 @@ def _sources(x: Any) -> tuple[fx.Node, list[list[int]]]:
     return image, [moved[axis].movedim(axis, 0).reshape(moved.shape[axis + 1], -1).amax(1).tolist() for axis in axes]
 
 
+def _pointwise(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
+    shape = shape_of(node)
+    if any(
+        other.target in (RFFT, INVERSE_RFFT) for other in node.graph.nodes
+    ):  # which would copy a channels-last image
+        return _layer(node, layers.mix_planes, math.prod(shape[2:]), None, x, weight, bias)
+    points, packed = added(node, _points, x), added(node, _by_tap, added(node, aten.transpose.int, weight, 0, 1))
+    return _layer(node, layers.linear, shape[1], _channels_last(shape), points, packed, bias, shape[1])
+
+
 def _upscaling(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
     """A transposed convolution whose filters don't overlap: a linear layer with outputs for each tap, shuffled."""
     (samples, _, *grid), (_, outputs, *size) = shape_of(x), shape_of(weight)
     columns, shape = outputs * math.prod(size), [samples, *grid, *size, outputs]
     packed, bias = added(node, _by_tap, weight), bias and added(node, aten.repeat.default, bias, [math.prod(size)])
-    taps = added(node, layers.linear, added(node, _points, x), packed, bias, columns, shape, _contiguous(shape), [], [])
+    taps = added(node, layers.linear, added(node, _points, x), packed, bias, columns, shape, contiguous(shape), [], [])
     return instead(node, _shuffled, taps, list(shape_of(node)))
 
 
@@ -112,7 +121,7 @@ def _group_norm(node: fx.Node, x: fx.Node, weight: Any, bias: Any, *sizes: Any) 
     shape, (groups, epsilon) = shape_of(x), sizes[-2:]
     if not typed(x, weight, bias) or len(shape) < 3:
         return None
-    return _layer(node, layers.group_norm, shape[1], layers.channels_last(shape), x, weight, bias, groups, epsilon)
+    return _layer(node, layers.group_norm, shape[1], _channels_last(shape), x, weight, bias, groups, epsilon)
 
 
 def _instance_norm(node: fx.Node, x: fx.Node, weight: Any, bias: Any, mean: Any, *rest: Any) -> fx.Node | None:

@@ -1,6 +1,7 @@
 """What the rules know about a node, and how they add one."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -45,6 +46,11 @@ def instead(node: fx.Node, target: Callable[..., Any], *args: Any) -> fx.Node:
 def shape_of(node: Any) -> tuple[int, ...]:
     """Empty for anything but a tensor."""
     return node.meta["slot"].shape if isinstance(node, fx.Node) and "slot" in node.meta else ()
+
+
+def contiguous(shape: Sequence[int]) -> list[int]:
+    """The strides of such a tensor."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def typed(*nodes: fx.Node | None, dtype: torch.dtype = torch.float32) -> bool:

@@ -26,12 +26,12 @@ def _view(node: fx.Node, x: fx.Node, shape: list[int]) -> fx.Node | None:
 
 def _filled(value: float | None, node: fx.Node, like: Any, *args: Any, **options: Any) -> None:
     """Note the constant. One that takes only its shape from another tensor does not wait for that tensor."""
-    if not node.meta["volatile"]:
-        node.meta["fill"] = fill = args[-1] if value is None else value
-        if isinstance(like, fx.Node):
-            slot = node.meta["slot"]
-            node.target, node.args, node.meta["role"] = (aten.full.default, (list(slot.shape), fill), Role.WEIGHTS)
-            node.kwargs = {"dtype": slot.dtype, "device": slot.device}
+    fill, slot, volatile = args[-1] if value is None else value, node.meta["slot"], node.meta["volatile"]
+    node.meta |= {} if volatile else {"fill": fill}
+    if isinstance(like, fx.Node):
+        node.target, node.args = aten.full.default, (list(slot.shape), fill)
+        node.kwargs = {"dtype": slot.dtype, "device": slot.device}
+        node.meta["role"] = Role.STATE if volatile else Role.WEIGHTS
 
 
 _FILLS = {
