@@ -22,11 +22,14 @@ __all__ = ["tree_flatten", "tree_unflatten"]
 BOOKKEEPING = frozenset(vars(nn.Module()))
 FORWARD_STATE = ("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
-# A rule for an op that is gone just never applies.
-CPU_ATTENTION, RFFT, INVERSE_RFFT = (
-    getattr(getattr(torch.ops.aten, name, None), "default", NotImplemented)
-    for name in ("_scaled_dot_product_flash_attention_for_cpu", "_fft_r2c", "_fft_c2r")
-)
+
+def _private_op(name: str) -> Any:
+    """If it is gone, a stand-in that no rewrite rule ever meets."""
+    return getattr(getattr(torch.ops.aten, name, None), "default", name)
+
+
+CPU_ATTENTION = _private_op("_scaled_dot_product_flash_attention_for_cpu")
+RFFT, INVERSE_RFFT = _private_op("_fft_r2c"), _private_op("_fft_c2r")
 
 
 class DispatchMode(TorchDispatchMode):
