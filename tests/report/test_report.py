@@ -106,3 +106,45 @@ def test_a_plot_says_how_to_keep_what_it_needs():
     with pytest.raises(ValueError, match="keep_pairs=True"):
         potential().plot(kind="parity")
     assert "keep_worst=" in report_of(echo(*torch.randn(2, 5, 1, 4))).plot().get_suptitle()
+
+
+def test_the_worst_samples_are_kept_whatever_their_grids():
+    sizes, gaps = [(4, 6), (2, 9), (3, 3)], [[0.1, 0.5], [0.2, 0.9], [0.7, 0.3]]
+    evaluator = echo(*torch.ones(2, 1, 1), keep_worst=3, target_fields=["u", "p"])
+    evaluator.data_loader = [{"input": torch.ones(2, 2, *grid), "target": torch.ones(2, 2, *grid)} for grid in sizes]
+    for batch, gap in zip(evaluator.data_loader, gaps, strict=True):
+        batch["input"][:, 1] += torch.tensor(gap)[:, None, None]
+    report = report_of(evaluator)
+    assert report.fields["index"].tolist() == [index for index, _ in report.worst(3)] == [3, 4, 1]
+    images = [axis for axis in report.plot(kind="fields").axes if axis.get_title().startswith("error")]
+    assert [axis.images[0].get_array().shape for axis in images] == [(2, 9), (3, 3), (4, 6)]
+    assert images[0].get_title() == "error, sample 3, p"
+
+
+def test_a_large_mean_does_not_round_the_kept_error():
+    target = torch.randn(2, 1, 50)
+    kept = report_of(echo(target + 0.001, target, normalizer=(101325.0, 1.0), keep_worst=1)).fields
+    np.testing.assert_allclose(kept["prediction"] - kept["target"], 0.001, rtol=2e-3)
+
+
+def test_worst_and_cheapest_know_each_metrics_ideal():
+    batch = molecules([2, 3, 4], predicted_energy=torch.zeros(3))
+    batch["predicted_forces"] = batch["forces"] * torch.tensor([1, 0.9, 0.5])[batch["batch"], None]
+    report = report_of(AtomisticEvaluator(Replay(), [batch], metrics=["r2"]))
+    assert list(report.per_sample) == ["forces_r2"] and [index for index, _ in report.worst()] == [2, 1, 0]
+
+    loader = DataLoader(fields(), 4)
+    sweep = FlowEvaluator(VelocityField(Net()), loader, metrics=["coverage_90"], ensemble_size=4).sweep([1, 2, 4])
+    for row, coverage in zip(sweep, [0.2, 0.88, 0.99], strict=True):
+        row["coverage_90"] = coverage
+    assert sweep.cheapest()["n_steps"] == 2
+    with pytest.raises(ValueError, match="it has coverage_90"):
+        sweep.cheapest(metric="x")
+
+
+@pytest.mark.parametrize(("name", "value"), [("keep_worst", -1), ("keep_worst", 2.5), ("ensemble_size", 0)])
+def test_a_bad_count_is_named(name, value):
+    evaluator = echo(*torch.ones(2, 1, 1))
+    setattr(evaluator, name, value)
+    with pytest.raises(ValueError, match=f"{name} is {value}"):
+        evaluator()

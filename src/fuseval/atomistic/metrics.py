@@ -28,7 +28,8 @@ def _r2(s: ErrorStats) -> Measure:
     # About the overall mean, so that total energies don't cancel.
     n = s.components.clip(1)
     label = s.label - s.components * (s.label.sum() / s.components.sum())
-    return Measure(_explained, (s.squared, label, s.label_squared - s.label**2 / n + label**2 / n, s.components))
+    terms = s.squared, label, s.label_squared - s.label**2 / n + label**2 / n, s.components
+    return Measure(_explained, terms, ideal=1, alone=bool(n.max() > 1))
 
 
 def _relative(squared: Any, label_squared: Any, count: Any) -> Any:

@@ -33,6 +33,7 @@ def summarise(
     keep_pairs: bool,
 ) -> Report:
     report = Report({}, {}, totals.indices())
+    report.captions = {"energy": "energy per atom"} if per_atom else {}
     members = _members(groups, totals, report.indices)
     by_group: dict[str, dict[str, float]] = {name: {} for name in members}
     by_element: dict[int, dict[str, float]] = {}

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from ..engine.evaluator import Evaluator
 from ..engine.guard import Guard
 from ..engine.internals import unwrap
 from ..engine.job import Outputs
-from ..engine.ledger import Columns
 from ..engine.ranks import Ranks
 from ..engine.source import Batch, delivered
 from ..report import Sweep
@@ -27,7 +27,7 @@ from .metrics import listed, resolve
 from .noise import Noise
 from .scorer import Scorer, broadcast_mask
 from .solvers import TABLES, check_steps
-from .tally import Tally, Truth, summarise
+from .tally import Share, Tally, Truth, summarise
 
 
 class MetricList(list[Any]):
@@ -116,7 +116,7 @@ class FlowEvaluator(Evaluator):
         self._report = None
         scorer, job, ranks = self._scorer(), self._job(), Ranks(self.engine.process_group)
 
-        def share() -> Columns:
+        def share() -> Share:
             tally = Tally(scorer, self.keep_worst)
             with Guard(self.objective, job.device, self.seed, grad=False)():
                 batches, count = self.engine.source.open(self.data_loader, self.seed, self.max_batches, ranks)
@@ -163,6 +163,7 @@ class FlowEvaluator(Evaluator):
         for trial.solver, trial.n_steps in itertools.product(solvers, counts):
             calls = trial.n_steps * len(TABLES[trial.solver])
             rows.append({"solver": trial.solver, "n_steps": trial.n_steps, "model_calls": calls} | trial())
+        rows.ideals = {name: measure.ideal for name, measure in trial.report().measures.items()}
         return rows
 
     def release(self) -> None:
@@ -180,8 +181,11 @@ class FlowEvaluator(Evaluator):
         for name in ("average", "noise"):
             if getattr(self, name) not in ("sample", "batch"):
                 raise ValueError(f"{name} is {getattr(self, name)!r}; expected 'sample' or 'batch'.")
-        if self.ensemble_chunk_size is not None and self.ensemble_chunk_size < 1:
-            raise ValueError(f"ensemble_chunk_size is {self.ensemble_chunk_size}; expected at least 1, or None.")
+        for name, least in (("ensemble_size", 1), ("ensemble_chunk_size", 1), ("keep_worst", 0)):
+            value = getattr(self, name)
+            unset = value is None and name != "ensemble_size"
+            if not (unset or (isinstance(value, Integral) and int(value) >= least)):
+                raise ValueError(f"{name} is {value!r}; expected a whole number of at least {least}.")
         if self.n_steps is not None:
             check_steps(self.n_steps)
         units = self.normalizer, self.target_fields, self.denormalize, self.target_normalized

@@ -98,7 +98,9 @@ def _spread_over_skill(factor: float, variance: Any, squared: Any, points: Any) 
 
 
 def _ratio(s: Sums, factor: float) -> Measure:
-    return Measure(partial(_spread_over_skill, factor), (s.members.variance, s.members.squared, s.members.points))
+    return Measure(
+        partial(_spread_over_skill, factor), (s.members.variance, s.members.squared, s.members.points), ideal=1
+    )
 
 
 def _where_scored(formula: Callable[..., float], spread: np.ndarray, error: np.ndarray, points: np.ndarray) -> float:
@@ -133,7 +135,7 @@ ENSEMBLE_METRICS: dict[str, Callable[[Sums, int], Measure]] = {
     "skill": lambda s, _: Measure(root_ratio, (s.members.squared, s.members.points)),
     "ratio": lambda s, _: _ratio(s, 1.0),
     "adjusted_ratio": lambda s, members: _ratio(s, (1 + 1 / members) ** 0.5),
-    "spearman": lambda s, _: _by_spread(s, _spearman),
+    "spearman": lambda s, _: _by_spread(s, _spearman)._replace(ideal=1),
     "top_decile_error_ratio": lambda s, _: _by_spread(s, _top_decile),
 }
 DEFAULT_ENSEMBLE_METRICS = (
@@ -149,7 +151,8 @@ def coverage_level(name: str) -> int | None:
 
 
 def coverage(s: Sums, name: str) -> Measure:
-    return Measure(ratio, (s.columns[name] + 0 * s.columns["l1_error"], s.all.points))  # the zero carries a NaN over
+    covered = s.columns[name] + 0 * s.columns["l1_error"]  # the zero carries a NaN over
+    return Measure(ratio, (covered, s.all.points), ideal=(coverage_level(name) or 0) / 100)
 
 
 def listed(metrics: Any) -> list[Any]:

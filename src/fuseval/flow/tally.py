@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from ..engine.ledger import Columns, Ledger, joined
-from ..engine.source import NoBatches, delivered
+from ..engine.source import NoBatches
 from ..report import Measure, Report
 from .metrics import EPSILON, Sums
 from .scorer import MOST_PLANES, Scorer, on_host, weighted_mean
+from .worst import whole_samples, worst_of
+
+Share = tuple[Columns, Columns]  # of one rank: the statistics, and the worst samples
 
 
 class Truth(NamedTuple):
@@ -43,45 +46,24 @@ class Tally:
             self.ledger.add(name, column)
         self.batches.append((truth.number, truth.indices))
         if self.keep_worst:
-            self._keep(members, truth)
+            batch = whole_samples(self.scorer, members, truth.target, truth.mask, truth.indices)
+            self.worst = worst_of([self.worst, batch], self.keep_worst)
 
-    def _keep(self, members: Tensor, truth: Truth) -> None:
-        members, target = self.scorer.physical(members, truth.target)
-        new = {"prediction": members.mean(0), "target": target.to(members.dtype)}
-        new |= {"spread": members.std(0)} if len(members) > 1 else {}
-        hidden = torch.zeros_like(target, dtype=torch.bool) if truth.mask is None else ~truth.mask
-        error, size = (
-            v.masked_fill(hidden, 0).reshape(len(v), -1).norm(dim=1)
-            for v in (new["prediction"] - target, new["target"])
-        )
-        new = {name: value.masked_fill(hidden, torch.nan) for name, value in new.items()}
-        new |= {
-            "error": error / size.clamp(min=EPSILON),
-            "index": delivered(torch.tensor(truth.indices), target.device),
-        }
-        if not self.worst or self.worst["target"].shape[1:] == target.shape[1:]:
-            both = {name: torch.cat([self.worst.get(name, value[:0]), value]) for name, value in new.items()}
-            chosen = both["error"].topk(min(self.keep_worst, len(both["error"]))).indices
-            self.worst = {name: value[chosen] for name, value in both.items()}
-
-    def close(self) -> Columns:
+    def close(self) -> Share:
         """This rank's share of the pass, on the host."""
         if self.batches:
             numbers, indices = zip(*self.batches, strict=True)
             self.ledger.add("batch", torch.from_numpy(np.repeat(numbers, list(map(len, indices)))))
             self.ledger.add("index", torch.from_numpy(np.concatenate(indices)))
-        for name, value in self.worst.items():
-            self.ledger.add(f"worst/{name}", value)
-        return self.ledger.close()
+        return self.ledger.close(), {name: value.cpu() for name, value in self.worst.items()}
 
 
 @np.errstate(all="ignore")
-def summarise(shares: Sequence[Columns], scorer: Scorer, members: int, average: str, keep_worst: int) -> Report:
+def summarise(shares: Sequence[Share], scorer: Scorer, members: int, average: str, keep_worst: int) -> Report:
     """The report of a pass from its ranks' shares."""
-    columns = on_host(shares[0] if len(shares) == 1 else joined(shares))
+    columns = on_host(joined(columns for columns, _ in shares))
     if "batch" not in columns:
         raise NoBatches("Validation loader produced only empty batches.")
-    worst = {name.removeprefix("worst/"): columns.pop(name) for name in list(columns) if name.startswith("worst/")}
     pooled = {name: columns.pop(name).sum(0) for name in ("ranks", "covered") if name in columns}
     if len(shares) > 1:
         order = np.argsort(columns["batch"], kind="stable")
@@ -121,7 +103,5 @@ def summarise(shares: Sequence[Columns], scorer: Scorer, members: int, average: 
             "nominal": [i / 10 for i in range(1, 10)],
             "empirical": (pooled["covered"] / points).tolist(),
         }
-    if worst:
-        chosen = np.argsort(-np.nan_to_num(worst.pop("error"), nan=np.inf), kind="stable")[:keep_worst]
-        report.fields = {name: value[chosen] for name, value in worst.items()}
+    report.fields = on_host(worst_of([worst for _, worst in shares], keep_worst))
     return report

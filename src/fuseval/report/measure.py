@@ -24,6 +24,8 @@ class Measure(NamedTuple):
     formula: Callable[..., Any]
     terms: Sequence[np.ndarray]
     additive: bool = True
+    ideal: float = 0.0  # the value for a perfect model
+    alone: bool = True  # whether it is defined for one sample
 
     def value(self, where: Any = None) -> float:
         """The metric over the chosen samples. Call it under `np.errstate`: it is NaN if there are none."""
@@ -32,7 +34,7 @@ class Measure(NamedTuple):
 
     @np.errstate(all="ignore")
     def per_sample(self) -> np.ndarray | None:
-        return self.formula(*self.terms) if self.additive else None
+        return self.formula(*self.terms) if self.additive and self.alone else None
 
     @property
     def scored(self) -> np.ndarray:

@@ -1,11 +1,11 @@
 """Figures of a report. They are made without pyplot, so they need no display and change no global state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .results import Path, Report, Sweep
+from .results import Destination, Report, Sweep
 
 try:
     from matplotlib.colors import LogNorm
@@ -18,17 +18,30 @@ _WIDTH = 12.0
 _TEXT: dict[str, Any] = {"parse_math": False, "fontsize": 10}  # a dollar sign in a user's name is not TeX
 
 
+def _worst_channel(report: Report, row: int) -> tuple[dict[str, np.ndarray], str]:
+    """A kept sample's fields in the channel with the largest error, and a title."""
+    kept, shape = report.fields, report.fields["shape"][row]
+    names: list[str] = ["target", "prediction", "spread"]
+    values = {name: kept[name][row][tuple(map(slice, shape))] for name in names if name in kept}
+    values["error"], title = values["prediction"] - values["target"], f"sample {kept['index'][row]}"
+    if len(shape) < 2:
+        return values, title
+    channel = int(np.nansum(values["error"].reshape(shape[0], -1) ** 2, 1).argmax())
+    if len(named := list(report.breakdowns.get("field", ()))) == shape[0]:
+        title += f", {named[channel]}"
+    elif shape[0] > 1:
+        title += f", channel {channel}"
+    return {name: value[channel] for name, value in values.items()}, title
+
+
 def _fields(report: Report, figure: Any) -> None:
-    """The first channel of each kept sample; of a volume, its middle slice."""
+    """Of a volume, the middle slice is drawn."""
     kept = report.fields
-    names = ["target", "prediction", "error"] + ["spread"] * ("spread" in kept)
-    channel = ", channel 0" if kept["target"].ndim > 2 and kept["target"].shape[1] > 1 else ""
-    lines = kept["target"].ndim <= 3
+    names, lines = ["target", "prediction", "error"] + ["spread"] * ("spread" in kept), kept["target"].ndim <= 3
     grid = figure.subplots(len(kept["index"]), 2 if lines else len(names), squeeze=False)
     for row, axes in enumerate(grid):
-        values = {name: kept[name][row] for name in names if name in kept}
-        values = {name: value[0] if value.ndim > 1 else value for name, value in values.items()}
-        values["error"], title = values["prediction"] - values["target"], f"sample {kept['index'][row]}{channel}"
+        values, title = _worst_channel(report, row)
+        axes[0].set_ylabel(f"rel_l2 {kept['rel_l2'][row]:.3g}", **_TEXT)
         if lines:
             for name in names:
                 axes[int(name in ("error", "spread"))].plot(values[name], label=name, color=f"C{names.index(name)}")
@@ -69,7 +82,8 @@ def _parity(report: Report, figure: Any) -> None:
         axis.plot(span, span, color="0.4", linewidth=0.6)
         axis.set(xlim=span, ylim=span, aspect="equal", xlabel="reference", ylabel="prediction")
         axis.xaxis.set_major_locator(MaxNLocator(4))
-        axis.set_title(target + (f" ({(~finite).sum()} not finite)" if not finite.all() else ""), **_TEXT)
+        lost = "" if finite.all() else f" ({(~finite).sum()} not finite)"
+        axis.set_title(report.captions.get(target, target) + lost, **_TEXT)
 
 
 def _calibration(report: Report, figure: Any) -> None:
@@ -79,7 +93,10 @@ def _calibration(report: Report, figure: Any) -> None:
     ranks.axhline(1 / len(shares), color="0.4", linestyle="--")
     ranks.set(xlabel="members below the target", ylabel="share of points")
     ranks.set_title("rank histogram", **_TEXT)
-    curve.plot([0, 1], [0, 1], color="0.4", linestyle="--")
+    # E members span only (E - 1) / (E + 1) of the distribution that they are drawn from.
+    members = len(shares) - 1
+    curve.plot([0, 1], [0, (members - 1) / (members + 1)], "--", color="0.4", label=f"{members} calibrated members")
+    curve.legend(fontsize=8)
     curve.plot(report.calibration["nominal"], report.calibration["empirical"], marker="o")
     curve.set(xlabel="nominal coverage", ylabel="observed coverage")
     curve.set_title("reliability", **_TEXT)
@@ -91,46 +108,43 @@ def _errors(report: Report, figure: Any) -> None:
         axis.hist(values[np.isfinite(values)], bins=30)
         axis.set_xlabel(name, **_TEXT)
         axis.set_ylabel("samples")
+        axis.yaxis.set_major_locator(MaxNLocator(5, integer=True))
         axis.xaxis.set_major_locator(MaxNLocator(4))
 
 
-# kind: how to draw it, the attribute that it needs, its height in inches, and how to get that attribute
-_KINDS: dict[str, tuple[Callable[[Report, Any], None], str, Callable[[Report], float], str]] = {
-    "fields": (
-        _fields,
-        "fields",
-        lambda r: 2.3 * len(r.fields["index"]),
-        "whole fields: pass keep_worst=3 to FlowEvaluator",
-    ),
-    "parity": (_parity, "pairs", lambda r: 3.8, "the pairs: pass keep_pairs=True to AtomisticEvaluator"),
-    "calibration": (
-        _calibration,
-        "calibration",
-        lambda r: 3.0,
-        "an ensemble metric, such as 'crps', among the metrics",
-    ),
-    "errors": (_errors, "per_sample", lambda r: 2.6, "a metric that has a value per sample"),
+class _Kind(NamedTuple):
+    draw: Callable[[Report, Any], None]
+    needs: str  # an attribute of the report
+    inches: float  # of height; for fields, per sample
+    hint: str
+
+
+_KINDS = {
+    "fields": _Kind(_fields, "fields", 2.3, "whole fields: pass keep_worst=3 to FlowEvaluator"),
+    "parity": _Kind(_parity, "pairs", 3.8, "the pairs: pass keep_pairs=True to AtomisticEvaluator"),
+    "calibration": _Kind(_calibration, "calibration", 3.0, "an ensemble metric, such as 'crps', among the metrics"),
+    "errors": _Kind(_errors, "per_sample", 2.6, "a metric that has a value per sample"),
 }
 
 
-def report_figure(report: Report, kind: str | None, path: Path) -> Figure:
+def report_figure(report: Report, kind: str | None, path: Destination) -> Figure:
     if kind is not None and kind not in _KINDS:
         raise ValueError(f"unknown kind of plot {kind!r}; choose from {', '.join(_KINDS)}.")
-    kinds = [name for name, entry in _KINDS.items() if getattr(report, entry[1]) and kind in (None, name)]
+    kinds = [name for name, entry in _KINDS.items() if getattr(report, entry.needs) and kind in (None, name)]
     if not kinds:
-        raise ValueError(f"this plot needs {_KINDS[kind or 'errors'][3]}.")
-    heights = [_KINDS[name][2](report) for name in kinds]
+        raise ValueError(f"this plot needs {_KINDS[kind or 'errors'].hint}.")
+    heights = [_KINDS[name].inches * (len(report.fields["index"]) if name == "fields" else 1) for name in kinds]
     figure = Figure((_WIDTH, sum(heights)), layout="constrained")
     for name, part in zip(
         kinds, figure.subfigures(len(kinds), squeeze=False, height_ratios=heights)[:, 0], strict=True
     ):
-        _KINDS[name][0](report, part)
+        _KINDS[name].draw(report, part)
     if kinds == ["errors"] and kind is None:
-        figure.suptitle(f"To see more, keep {_KINDS['parity' if report.counts else 'fields'][3]}.", **_TEXT)
+        figure.suptitle(f"To see more, keep {_KINDS['parity' if report.counts else 'fields'].hint}.", **_TEXT)
     return _saved(figure, path)
 
 
-def sweep_figure(sweep: Sweep, metric: str, path: Path) -> Figure:
+def sweep_figure(sweep: Sweep, metric: str, path: Destination) -> Figure:
     figure = Figure((6, 4), layout="constrained")
     axis = figure.subplots()
     for solver in dict.fromkeys(row["solver"] for row in sweep):
@@ -145,7 +159,7 @@ def sweep_figure(sweep: Sweep, metric: str, path: Path) -> Figure:
     return _saved(figure, path)
 
 
-def _saved(figure: Figure, path: Path) -> Figure:
+def _saved(figure: Figure, path: Destination) -> Figure:
     if path is not None:
         figure.savefig(path, dpi=110)
     return figure

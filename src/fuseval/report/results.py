@@ -1,5 +1,6 @@
 """What a pass found: the report, a comparison of two, and a sweep over solvers."""
 
+import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from .tables import Table, Tabular, as_csv, as_json, saved
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Path = str | os.PathLike[str] | None
+Destination = str | os.PathLike[str] | None
 
 
 @dataclass(repr=False, eq=False)
@@ -31,7 +32,9 @@ class Report(Tabular):
         calibration: for an ensemble, `rank_histogram` and the reliability curve (`nominal`, `empirical`).
         residual_energies: the per-element energies fitted under `fit_residual=True`.
         pairs: per target, the predictions and labels, if they were kept.
-        fields: the worst samples' `index`, `target`, `prediction` and `spread`, if they were kept.
+        captions: what a target's pairs are, where its name does not say.
+        fields: the worst samples' `index`, `rel_l2`, `target`, `prediction` and `spread`, if they were kept.
+            Where grids differ, they are padded with NaN; `shape` holds each sample's own.
     """
 
     metrics: dict[str, float]
@@ -42,6 +45,7 @@ class Report(Tabular):
     calibration: dict[str, list[float]] = field(default_factory=dict)
     residual_energies: dict[str, float] = field(default_factory=dict)
     pairs: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    captions: dict[str, str] = field(default_factory=dict)
     fields: dict[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
@@ -56,13 +60,13 @@ class Report(Tabular):
         return {name: value for name, value in values.items() if value is not None}
 
     def worst(self, count: int = 5, metric: str | None = None) -> list[tuple[int, float]]:
-        """The data set indices and values of the samples that are largest in size; NaN predictions first."""
+        """The data set indices and values of the samples that are furthest from the ideal; NaN predictions first."""
         metric = metric or next(iter(self.per_sample), "")
         if metric not in self.per_sample:
             raise ValueError(f"{metric!r} has no value per sample; these have: {', '.join(self.per_sample)}.")
         scored = self.measures[metric].scored
         values, indices = self.per_sample[metric][scored], self.indices[scored]
-        order = np.argsort(-np.nan_to_num(abs(values), nan=np.inf), kind="stable")[:count]
+        order = np.argsort(-np.nan_to_num(abs(values - self.measures[metric].ideal), nan=np.inf), kind="stable")[:count]
         return list(zip(indices[order].tolist(), values[order].tolist(), strict=True))
 
     @np.errstate(all="ignore")
@@ -119,11 +123,11 @@ class Report(Tabular):
             "per_sample": {"index": self.indices.tolist()} | {n: v.tolist() for n, v in self.per_sample.items()},
         }
 
-    def to_json(self, path: Path = None) -> str:
+    def to_json(self, path: Destination = None) -> str:
         """`to_dict()` as JSON, with null for NaN and infinity. Also written to `path`, if given."""
         return saved(as_json(self.to_dict()), path)
 
-    def to_csv(self, path: Path = None, per_sample: bool = False) -> str:
+    def to_csv(self, path: Destination = None, per_sample: bool = False) -> str:
         """A row per metric and breakdown, or a row per sample. Also written to `path`, if given."""
         rows: list[Any] = [("breakdown", "name", "metric", "value", "standard_error")]
         if per_sample:
@@ -135,7 +139,7 @@ class Report(Tabular):
                 rows += [(kind, label, *item, None) for label, part in parts.items() for item in part.items()]
         return saved(as_csv(rows), path)
 
-    def plot(self, path: Path = None, kind: str | None = None) -> "Figure":
+    def plot(self, path: Destination = None, kind: str | None = None) -> "Figure":
         """Draw what the report holds, or one `kind`: "fields", "parity", "calibration" or "errors"."""
         from .plots import report_figure
 
@@ -167,17 +171,27 @@ class Comparison(Tabular, dict[str, Difference]):
 class Sweep(Tabular, list[dict[str, Any]]):
     """A row per setting: `solver`, `n_steps`, `model_calls` per sample, and the metrics."""
 
+    ideals: Mapping[str, float]  # each metric's value for a perfect model
+
     def tables(self) -> list[Table]:
         return [[tuple(self[0]), *(tuple(row.values()) for row in self)]]
 
     def cheapest(self, within: float = 0.05, metric: str | None = None) -> Mapping[str, Any]:
-        """The row with the fewest model calls whose metric is at most `1 + within` times the lowest."""
-        name = metric or list(self[0])[3]
-        limit = (1 + within) * np.nanmin([row[name] for row in self])
-        return min((row for row in self if row[name] <= limit), key=lambda row: row["model_calls"])
+        """The row with the fewest model calls that is at most `1 + within` times as far from ideal as the best."""
+        name = self._metric(metric)
+        gaps = np.array([abs(row[name] - self.ideals.get(name, 0)) for row in self])
+        good = itertools.compress(self, gaps <= (1 + within) * np.nanmin(gaps))
+        return min(good, key=lambda row: row["model_calls"])
 
-    def plot(self, path: Path = None, metric: str | None = None) -> "Figure":
+    def plot(self, path: Destination = None, metric: str | None = None) -> "Figure":
         """Draw the error against the model calls, a line per solver."""
         from .plots import sweep_figure
 
-        return sweep_figure(self, metric or list(self[0])[3], path)
+        return sweep_figure(self, self._metric(metric), path)
+
+    def _metric(self, given: str | None) -> str:
+        """By default the first."""
+        names = list(self[0])[3:]
+        if given is not None and given not in names:
+            raise ValueError(f"the sweep has no metric {given!r}; it has {', '.join(names)}.")
+        return given or names[0]
