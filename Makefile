@@ -5,11 +5,11 @@ READY := $(if $(filter .venv/bin,$(BIN)),.venv/.built)
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 RUN ?= build/bench.json
 $(shell mkdir -p build)
-QUICK := not (poisson or batch or mlp-ensemble or nequip or ani or fno or resnet or 256x256)
-# Also without the slowest rows, and those whose baseline's time depends on the allocator's state.
-STEADY := $(QUICK) and not (unet or transformer or cells or ensemble_stats or command)
+QUICK := not (poisson or batch or mlp-ensemble or nequip or ani or fno or resnet or film or dit or float64 or 256x256 or 000)
+# AVX2 has to be asked of torch, oneDNN and MKL one by one.
+BUILDS := '' 'ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2' FUSEVAL_BACKEND=torch
 
-.PHONY: demo test lint bench bench-check bench-smoke bench-publish gpu-check sanitize test-integrations dist
+.PHONY: demo test lint bench bench-check bench-smoke bench-wide bench-publish gpu-check sanitize test-integrations dist
 
 demo: $(READY)
 	$(BIN)/fuseval demo
@@ -34,14 +34,21 @@ lint: $(READY)
 	touch $@
 
 bench: $(READY)
-	$(BIN)/python -m pytest -q benchmarks --compiled --benchmark-autosave --benchmark-json $(RUN)
+	$(BIN)/python -m pytest -q benchmarks -m 'not wide' --compiled --benchmark-autosave --benchmark-json $(RUN)
 
 bench-publish: $(READY)
 	$(BIN)/python benchmarks/results.py publish $(RUN)
 
 bench-check: $(READY)
-	$(BIN)/python -m pytest -q benchmarks -k '$(STEADY)' --seconds 1.5 --benchmark-quiet --benchmark-json build/check.json
+	$(BIN)/python -m pytest -q benchmarks -m 'not wide' -k '$(QUICK)' --seconds 1.5 --benchmark-quiet --benchmark-json build/check.json
 	$(BIN)/python benchmarks/results.py check build/check.json
+
+bench-wide: $(READY)
+	for build in $(BUILDS); do \
+		echo "Build: $${build:-default}"; \
+		env $$build $(BIN)/python -m pytest -q benchmarks -m wide --seconds 0.5 --benchmark-quiet \
+			--benchmark-json build/wide.json && $(BIN)/python benchmarks/results.py show build/wide.json || exit 1; \
+	done
 
 bench-smoke: $(READY)
 	$(BIN)/python -m pytest -q benchmarks -k '$(QUICK)' --benchmark-disable
@@ -49,7 +56,7 @@ bench-smoke: $(READY)
 gpu-check: $(READY)
 	$(BIN)/fuseval info --require triton > gpu-check.txt
 	$(BIN)/python -m pytest -q -m gpu >> gpu-check.txt 2>&1; status=$$?; \
-	$(BIN)/python -m pytest -q benchmarks -k 'not (batch or command)' --device cuda --seconds 1 --benchmark-quiet \
+	$(BIN)/python -m pytest -q benchmarks -m 'not wide' -k 'not (batch or command)' --device cuda --seconds 1 --benchmark-quiet \
 		--benchmark-json build/gpu.json >> gpu-check.txt 2>&1 || status=1; \
 	$(BIN)/python benchmarks/results.py show build/gpu.json >> gpu-check.txt; \
 	tail -n 70 gpu-check.txt; exit $$status

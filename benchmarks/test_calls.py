@@ -5,6 +5,7 @@ import copy
 import ase.io
 import flowpde.trainers
 import pytest
+import torch
 import workloads
 import xnn.common.benchmark as xnn
 
@@ -12,7 +13,16 @@ import fuseval
 from fuseval.cli.main import main
 
 # The compiled reference aborts the process on mace, in torch 2.13. The rest are left out to save time.
-UNCOMPILED = {"mace", "mlp-batch-1", "burgers-batch-256", "schnet-batch-1", "painn-batch-256", "nequip", "ani"}
+UNCOMPILED = {
+    "mace",
+    "mace-float64",
+    "mlp-batch-1",
+    "burgers-batch-256",
+    "schnet-batch-1",
+    "painn-batch-256",
+    "nequip",
+    "ani",
+}
 OPT_IN = {
     "burgers": {"precision": "bf16"},
     "poisson": {"precision": "bf16"},
@@ -48,7 +58,10 @@ def sides(name, *arguments, **engine):
 
 
 @pytest.mark.parametrize("name", [*workloads.FLOWS, *workloads.POTENTIALS])
-def test_call(race, device, compiled, name):
+def test_call(race, request, device, compiled, name):
+    if name.endswith("float64"):
+        torch.set_default_dtype(torch.float64)
+        request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     ours, baselines = sides(name, device, None if name in UNCOMPILED else compiled)
     race(ours, **baselines)
 

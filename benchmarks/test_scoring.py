@@ -16,7 +16,7 @@ from workloads import label, predicted
 import fuseval
 from fuseval import ops
 
-NORMALIZER, FIELDS = (FieldNormalizer({"u": {"mean": 3.0, "std": 0.5}, "p": {"mean": -2.0, "std": 4.0}}), ["u", "p"])
+NORMALIZER, FIELDS = FieldNormalizer({"u": {"mean": 3.0, "std": 0.5}, "p": {"mean": -2.0, "std": 4.0}}), ["u", "p"]
 
 
 def read(*tensors):

@@ -5,8 +5,6 @@ import pytest
 import torch
 import workloads
 import xnn.common.benchmark as xnn
-from flowpde.flows import NeuralODEFlow
-from flowpde.objectives import FlowMatchingObjective
 from flowpde.utils.metrics import EvalMetrics
 from flowpde.utils.uq_metrics import UQMetrics
 from torch.utils.data import DataLoader
@@ -92,24 +90,13 @@ def test_free_potential(race, shape, through):
 
 
 @pytest.mark.parametrize("through", ["evaluator", "collect"])
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((4, 10), torch.float32), ((32, 20), torch.float32), ((2560, 20), torch.float32), ((8192, 3), torch.float32),
-     ((1, 4000), torch.float32), ((256, 20), torch.float64)],
-    ids=workloads.label,
-)  # fmt: skip
-def test_schnet(race, shape, dtype, through):
+@pytest.mark.parametrize("shape", [(4, 10), (32, 20), (2560, 20), (8192, 3), (1, 4000)], ids=workloads.label)
+def test_schnet(race, shape, through):
     """The shape is structures, and atoms in each."""
     count, atoms = shape
-    torch.set_default_dtype(dtype)
-    try:
-        data = AtomicDataset(list(workloads.structures(count, False, (atoms, atoms))), 3.0 if atoms > 1000 else 5.0)
-        ours, reference = potential_sides(
-            workloads.xnn_model("schnet"), DataLoader(data, 16, collate_fn=collate), through
-        )
-        race(ours, reference=reference)
-    finally:
-        torch.set_default_dtype(torch.float32)
+    data = AtomicDataset(list(workloads.structures(count, False, (atoms, atoms))), 3.0 if atoms > 1000 else 5.0)
+    ours, reference = potential_sides(workloads.xnn_model("schnet"), DataLoader(data, 16, collate_fn=collate), through)
+    race(ours, reference=reference)
 
 
 @pytest.mark.parametrize(
@@ -122,21 +109,4 @@ def test_flow(race, name, samples, steps, members):
     objective, loader, options = workloads.flow(name, samples=samples)
     options |= {"n_steps": steps, "ensemble_size": members}
     ours, reference = (side.FlowEvaluator(objective, loader, **options) for side in (fuseval, flowpde.trainers))
-    race(ours, reference=reference)
-
-
-class Cube(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        layers = [torch.nn.Conv3d(a, b, 3, padding=1) for a, b in [(2, 16), (16, 16), (16, 1)]]
-        self.layers = torch.nn.Sequential(layers[0], torch.nn.GELU(), layers[1], torch.nn.GELU(), layers[2])
-
-    def forward(self, x, condition, t):
-        return self.layers(torch.stack([x, condition * t], 1).unflatten(2, (16, 16, 16))).flatten(1)
-
-
-def test_flow_in_3d(race):
-    objective = FlowMatchingObjective(NeuralODEFlow(Cube(), target_key="target", condition_key="input"))
-    loader = [{"input": values, "target": values} for values in torch.randn(2, 8, 1, 16, 16, 16)]
-    ours, reference = (side.FlowEvaluator(objective, loader, n_steps=20) for side in (fuseval, flowpde.trainers))
     race(ours, reference=reference)

@@ -5,6 +5,7 @@ import torch
 from flowpde.flows import NeuralODEFlow
 from flowpde.models import MLP, ConvNet, ResNet, UNet
 from flowpde.objectives import FlowMatchingObjective
+from models import FNO, DiT, FiLM, Transformer
 from torch import nn
 from torch.utils.data import DataLoader
 from xnn.common.config import from_dict
@@ -12,47 +13,6 @@ from xnn.common.data import AtomicDataset, AtomicGraph, collate
 from xnn.common.models import ForceStressOutput, build_model
 
 METRICS = ["rel_l2", "h1", "mae", "rel_max"]
-
-
-class Transformer(nn.Module):
-    """Four encoder layers over 32 patches of a 1-D field."""
-
-    def __init__(self, size=256, width=128):
-        super().__init__()
-        self.embed = nn.Linear(2 * size // 32, width)
-        self.time = nn.Sequential(nn.Linear(1, width), nn.SiLU(), nn.Linear(width, width))
-        self.position = nn.Parameter(0.02 * torch.randn(32, width))
-        self.layers = nn.Sequential(
-            *(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(4))
-        )
-        self.out = nn.Linear(width, size // 32)
-
-    def forward(self, x, condition, t):
-        patches = torch.cat([x.view(len(x), 32, -1), condition.view(len(x), 32, -1)], -1)
-        tokens = self.embed(patches) + self.position + self.time(t)[:, None]
-        return self.out(self.layers(tokens)).flatten(1)
-
-
-class FNO(nn.Module):
-    """A 2-D Fourier neural operator."""
-
-    def __init__(self, size=32, width=24, modes=8):
-        super().__init__()
-        self.size, self.modes = size, modes
-        self.lift, self.project = nn.Conv2d(3, width, 1), nn.Conv2d(width, 1, 1)
-        self.skips = nn.ModuleList(nn.Conv2d(width, width, 1) for _ in range(4))
-        self.filters = nn.Parameter(torch.randn(4, width, width, modes, modes, dtype=torch.cfloat) / width)
-
-    def forward(self, x, condition, t):
-        h = torch.stack([x, condition, t.expand_as(x)], 1).unflatten(2, (self.size, self.size))
-        h, m = self.lift(h), self.modes
-        for skip, weight in zip(self.skips, self.filters, strict=True):
-            spectrum = torch.fft.rfft2(h)
-            kept = torch.zeros_like(spectrum)
-            kept[..., :m, :m] = torch.einsum("bixy,ioxy->boxy", spectrum[..., :m, :m], weight)
-            h = nn.functional.gelu(torch.fft.irfft2(kept, s=h.shape[-2:]) + skip(h))
-        return self.project(h).flatten(1)
-
 
 # name: (model, field shape, batch size, samples, members)
 FLOWS = {
@@ -64,6 +24,9 @@ FLOWS = {
     "transformer": (Transformer, (1, 256), 16, 200, 1),
     "fno": (FNO, (1, 32, 32), 16, 64, 1),
     "resnet": (lambda: ResNet(2, 16, 32, [1, 1, 1]), (1, 16, 16), 16, 64, 1),
+    "film": (lambda: FiLM((32, 32), 32, 4), (1, 32, 32), 16, 32, 1),
+    "film-3d": (lambda: FiLM((16, 16, 16), 16, 2), (1, 16, 16, 16), 4, 8, 1),
+    "dit": (DiT, (1, 32, 32), 16, 32, 1),
     "mlp-batch-1": (lambda: MLP(64, hidden_dim=256, num_layers=4), (1, 64), 1, 32, 1),
     "burgers-batch-256": (lambda: ConvNet(1, 64, 64, 6, kernel_size=5), (1, 64), 256, 256, 1),
 }
@@ -77,6 +40,7 @@ POTENTIALS = {
     "cells": ("painn", ["energy", "forces", "stress"], True, 16, 32),
     "nequip": ("nequip", ["energy", "forces"], False, 16, 128),
     "ani": ("ani", ["energy", "forces"], False, 16, 256),
+    "mace-float64": ("mace", ["energy", "forces"], False, 16, 128),
     "schnet-batch-1": ("schnet", ["energy", "forces"], False, 1, 256),
     "painn-batch-256": ("painn", ["energy", "forces"], False, 256, 256),
 }

@@ -33,7 +33,8 @@ void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 3
     for (Index first = 0; first < queries; first += block) {
       const Index n = std::min(block, queries - first), row = (sample * queries + first) * heads + head;
       float inverse[block];
-      multiply<float>(scores, pitch, part(0) + first * strides[0][2], strides[0][2], k, nullptr, n, width, padded(keys));
+      const float* q = part(0) + first * strides[0][2];
+      multiply<float>(scores, pitch, q, strides[0][2], k, nullptr, n, width, padded(keys));
       for (Index i = 0; i < n; ++i) inverse[i] = 1 / exponentiate(scores + i * pitch, keys, scale);
       multiply<float>(out + row * width, heads * width, scores, pitch, v, nullptr, n, keys, width);
       for (Index i = 0; i < n; ++i) {

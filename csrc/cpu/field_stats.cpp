@@ -109,7 +109,8 @@ void sums(double* out, Points<T> here, const Points<T>* next, const Axis* axes, 
   for (; i + lanes<double> <= n && !(staged && here.weight); i += lanes<double>) step(i, std::true_type{});
   for (; i < n; i += lanes<double>) step(i, std::false_type{});
 
-  const double points = staged && here.weight ? total(scored) : n, drift = total(d1), mean = points ? drift / points : 0;
+  const double points = staged && here.weight ? total(scored) : n;
+  const double drift = total(d1), mean = points ? drift / points : 0;
   const double a = std::fabs(scale), aa = a * a;
   out[count] = points, out[squared] = total(e2) * aa, out[absolute] = total(e1) * a;
   out[maximum] = std::isnan(out[absolute]) ? NAN : highest(top) * a;
@@ -141,7 +142,8 @@ void stretch(double* out, const Fields& fields, const Axis* axes, Index first, I
                      fields.target.type == Type::float32;
   Index done = plain ? std::clamp<Index>(fields.size - first - lanes<double> - (Axes ? axes[0].stride : 0), 0, n) : 0;
   const auto in_place = [&](Index at) {
-    return Points<float>{static_cast<float*>(fields.members.data) + at, static_cast<float*>(fields.target.data) + at, {}, {}};
+    const auto from = [at](Array array) { return static_cast<const float*>(array.data) + at; };
+    return Points<float>{from(fields.members), from(fields.target), nullptr, nullptr};
   };
   if (done) {
     Points<float> next[Axes + 1];
@@ -153,7 +155,8 @@ void stretch(double* out, const Fields& fields, const Axis* axes, Index first, I
     Points<double> next[Axes + 1];
     for (int a = 0; a < Axes; ++a) next[a] = fields.stage(staged[a + 1], first + done + axes[a].stride, some);
     double more[width];
-    sums<Axes>(done ? more : out, fields.stage(staged[0], first + done, some), next, axes, position + done, some, scale, shift);
+    const Points<double> here = fields.stage(staged[0], first + done, some);
+    sums<Axes>(done ? more : out, here, next, axes, position + done, some, scale, shift);
     if (done) merge(out, more, width);
   }
 }
@@ -165,13 +168,15 @@ void field_stats(Out<double> out, Array members, Array target, In<bool> mask, In
   const Fields fields{members, target, mask, ensemble, planes * points};
   const Index width = columns + 2 * extents.size(), tasks = ceil_div(points, task_points);
   Axis axes[3];
-  for (Index a = extents.size() - 1, stride = 1; a >= 0; stride *= extents[a--]) axes[a] = {stride, stride * extents[a]};
+  for (Index a = extents.size() - 1, stride = 1; a >= 0; stride *= extents[a--])
+    axes[a] = {stride, stride * extents[a]};
   const auto run = std::array{stretch<0>, stretch<1>, stretch<2>, stretch<3>}.at(extents.size());
   std::vector<double> partial(tasks > 1 ? planes * tasks * width : 0);
 
   const Index work = fields.size * (ensemble + 1 + extents.size()) + planes * 64;
   parallel_blocks(planes * tasks, ceil_div(4096, points), work, [&](Index task, Index end) {
-    for (Index plane = task / tasks, channel = plane % channels, position = task % tasks * task_points; task < end; ++task) {
+    const Index position = task % tasks * task_points;
+    for (Index plane = task / tasks, channel = plane % channels; task < end; ++task) {
       run((tasks > 1 ? partial.data() : out) + task * width, fields, axes, plane++ * points + position, position,
           std::min(task_points, points - position), scale ? scale[channel] : 1, shift ? shift[channel] : 0);
       if (++channel == channels) channel = 0;  // a block of several tasks is one of whole planes

@@ -21,7 +21,8 @@ void atomization(Out<double> out, Array prediction, Array label, In<Index> numbe
                  In<Index> counts, In<Index> ends, In<double> table, Index structures, Index atoms,
                  Index elements, bool per_atom, std::uintptr_t stream) {
   launch(atomization_kernel, structures, stream,
-         Atomization{prediction, label, numbers, owner, counts, ends, table, structures, atoms, elements, per_atom, out});
+         Atomization{prediction, label, numbers, owner, counts, ends, table, structures, atoms, elements, per_atom,
+                     out});
 }
 
 }  // namespace fuseval::cuda

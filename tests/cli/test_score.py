@@ -96,7 +96,7 @@ def test_options(score, tmp_path):
         ([""], [], "holds no frames"),
         ([frame(REF, MACE)], ["--by", "kind"], "no frame has the key 'kind'"),
         ([frame(REF, MACE)], ["--e0", "{'H': 1}"], "no reference energy for O"),
-        ([frame(REF, MACE)], ["--e0", "absent.xyz"], "No such file"),
+        ([frame(REF, MACE)], ["--e0", "absent.xyz"], "which is no file"),
         ([frame(REF, MACE)], ["--pred-forces", "F"], "'F'"),
         ([frame(REF, MACE)], ["--metrics", "l1"], "unknown metric"),
     ],

@@ -27,6 +27,7 @@ TARGETS = {
     "les_dipole": Target(False, 3, "dipole"),
     "les_charges": Target(True, 1, "charges"),
 }
+MECHANICAL = "energy", "forces", "stress"  # the targets that files and ASE calculators have
 
 
 def target_list(targets: Sequence[str] | str) -> list[str]:

@@ -12,6 +12,8 @@ from torch.utils.data import Subset
 
 from .elements import SYMBOLS, atomic_number, element_name
 
+FITTED = "average", "mean"  # the ways to ask for a fit
+
 
 def build_e0_lookup(atomic_energies: Any, species: Any = None, dataset: Any = None) -> Tensor | None:
     """Return a float64 table indexed by atomic number, with NaN for the elements that were not given.
@@ -24,7 +26,7 @@ def build_e0_lookup(atomic_energies: Any, species: Any = None, dataset: Any = No
     """
     if atomic_energies is None:
         return None
-    if isinstance(atomic_energies, str) and atomic_energies.lower() in ("average", "mean"):
+    if isinstance(atomic_energies, str) and atomic_energies.lower() in FITTED:
         if dataset is None:
             raise ValueError(
                 f"atomic_energies={atomic_energies!r} needs a dataset to fit: see build_e0_lookup's dataset=."

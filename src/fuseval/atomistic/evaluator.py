@@ -61,7 +61,7 @@ class AtomisticEvaluator(Evaluator):
     ) -> None:
         self.model, self.loader, self.device, self.convention = model, loader, device, convention
         self.targets, self.metrics, self.groups = targets, metrics, groups
-        self.atomic_energies, self.energy_per_atom, self.fit_residual = (atomic_energies, energy_per_atom, fit_residual)
+        self.atomic_energies, self.energy_per_atom, self.fit_residual = atomic_energies, energy_per_atom, fit_residual
         self.cache, self.keep_pairs = cache, keep_pairs
         self.engine = Engine(tune, compile, precision, graphs, process_group, progress)
         self._cached: tuple[Any, Any, list[Loaded]] | None = None

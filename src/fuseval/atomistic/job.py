@@ -39,7 +39,7 @@ class Prediction(Job[Structures]):
         self.model, self.targets, self.recurring = model, targets, recurring
         self.key, self.halt = (id(model), tuple(targets)), threading.Event()
 
-    def size(self, name: str, magnitude: float) -> float:
+    def error_scale(self, name: str, magnitude: float) -> float:
         # The forces in a perfect crystal are rounding errors. Most of a large energy is a constant, which
         # earns it a few roundings and no more.
         return max(0.1, min(magnitude, 20 + 0.015 * magnitude) if name == "energy" else magnitude)

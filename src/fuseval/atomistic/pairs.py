@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops import atomization
+from ..ops.fallback import float64_home
 from .batches import OURS, complete, counts_of, fields_of, numbers_of, owner_of
 from .conventions import TARGETS, Convention, convention_of, find, target_list
 from .e0 import e0_table, require_e0
@@ -69,10 +70,8 @@ def _read(
     if value is not None and (rows == 0 or not isinstance(value, Tensor) or value.numel()):
         return _rows(what, value, target, rows, convention)
     if target == "virials" and (cell := find(fields, convention.cell)):
-        stress, cells = (
-            _read(what, source, keys, "stress", fields, convention),
-            fields[cell].detach().reshape(rows, -1),
-        )
+        stress = _read(what, source, keys, "stress", fields, convention)
+        cells = fields[cell].detach().reshape(rows, -1)
         if cells.shape[1] == 9:
             a, b, c = cells.split(3, 1)
             cells = (a * torch.linalg.cross(b, c)).sum(1, keepdim=True)
@@ -138,9 +137,8 @@ def paired(
         prediction, label, missing = atomization(prediction.view(-1), label.view(-1), *atoms, table, per_atom).unbind()
         keep = keep if keep is None else keep.to(label.device)
         if table is not None:
-            missing = (missing if keep is None else missing.where(keep, torch.nan)).add(
-                label, alpha=0
-            )  # NaN: not scored
+            # A structure that is not scored needs no E0; the zero carries a NaN label over.
+            missing = (missing if keep is None else missing.where(keep, torch.nan)).add(label, alpha=0)
         yield Pair(target, prediction[:, None], label[:, None], keep, None if table is None else missing)
 
 
@@ -159,8 +157,8 @@ def prediction_pairs(
     complete(fields, rule)
     wanted = target_list(targets)
     predicted, pairs = predictions(out, fields, rule, [target for target in TARGETS if target in wanted]), {}
-    if table is not None and "energy" in predicted and not predicted["energy"].is_mps:
-        table = table.to(predicted["energy"].device)
+    if table is not None and "energy" in predicted:
+        table = table.to(float64_home(predicted["energy"].device))
     for pair in paired(predicted, fields, rule, table, energy_per_atom):
         if pair.missing is not None:
             require_e0(pair.missing)

@@ -106,7 +106,7 @@ class Structures:
     def take(self, start: int, stop: int) -> "Structures":
         assert self.shape is not None
         atoms, edges, kinds = self.shape
-        first, last = ((int(atoms[:start].sum()), int(edges[:start].sum())), (atoms[start:stop], edges[start:stop]))
+        first, last = (int(atoms[:start].sum()), int(edges[:start].sum())), (atoms[start:stop], edges[start:stop])
         spans = {
             "structure": slice(start, stop),
             "cell": slice(3 * start, 3 * stop),

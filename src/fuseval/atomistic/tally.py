@@ -115,7 +115,7 @@ class Totals:
     """The shares of all ranks, in the order of a single process."""
 
     def __init__(self, shares: Sequence[Share]) -> None:
-        self.columns = shares[0][0] if len(shares) == 1 else joined(columns for columns, _ in shares)
+        self.columns = joined(columns for columns, _ in shares)
         origins = [origin for _, some in shares for origin in some]
         if "atoms" not in self.columns:
             raise NoBatches("Validation loader produced only empty batches.")

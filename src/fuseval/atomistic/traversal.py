@@ -10,6 +10,7 @@ from ..engine.engine import Engine
 from ..engine.guard import Guard
 from ..engine.ranks import Ranks
 from ..engine.source import Batches, delivered
+from ..ops.fallback import float64_home
 from .batches import complete, counts_of, fields_of
 from .conventions import Convention, convention_of
 from .job import Prediction
@@ -35,19 +36,14 @@ def traverse(
     def share() -> Share:
         with Guard(job.model, job.device, seed=0, grad=True)(), contextlib.ExitStack() as stack:
             if tally.table is not None:
-                tally.table = tally.table.cpu() if job.device.type == "mps" else delivered(tally.table, job.device)
+                tally.table = delivered(tally.table, float64_home(job.device))
             loaded: Iterable[Loaded]
             if cache:
                 loaded, count = cache, len(cache)
             else:
                 batches, count = engine.source.open(loader, 0, None, ranks)  # type: ignore[assignment]
-                loaded = _read(
-                    stack.enter_context(contextlib.closing(batches)),
-                    job,
-                    convention,
-                    group_key,
-                    cache is not None or job.device.type != "cpu",
-                )
+                stack.enter_context(contextlib.closing(batches))
+                loaded = _read(batches, job, convention, group_key, copy=cache is not None or job.device.type != "cpu")
             if cache is not None and not cache:
                 loaded = list(loaded)
                 cache.extend(loaded)
@@ -78,7 +74,7 @@ def _read(
             structures = Structures(data, fields, convention)
             if copy or not all(value.is_cpu for value in structures.tensors()):
                 structures = structures.to(job.device)
-            yield (structures, Origin(number, size, indices if indices and len(indices) == size else None, groups))
+            yield structures, Origin(number, size, indices if indices and len(indices) == size else None, groups)
 
 
 def _groups(fields: Mapping[str, Any], key: str, number: int, size: int) -> Any:

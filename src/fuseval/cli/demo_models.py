@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 
-def burgers(count: int, points: int = 64, viscosity: float = 0.04, duration: float = 0.6) -> tuple[Tensor, Tensor]:
-    """Random periodic states, and what `u_t + u u_x = viscosity u_xx` makes of them; each `(count, 1, points)`."""
-    k, steps = torch.arange(points // 2 + 1.0), 150
+def burgers(count: int) -> tuple[Tensor, Tensor]:
+    """Random periodic states, and what `u_t + u u_x = viscosity u_xx` makes of them; each `(count, 1, 64)`."""
+    points, viscosity, duration, steps = 64, 0.04, 0.6, 150
+    k = torch.arange(points // 2 + 1.0)
     modes = torch.randn(count, 1, len(k), dtype=torch.cfloat) * ((k > 0) & (k < 5)) * 0.35 * points / k.clamp(min=1)
     start, dt = torch.fft.irfft(modes), duration / steps
     for _ in range(steps):  # Euler on the advection, with the diffusion solved exactly
@@ -19,9 +20,10 @@ def burgers(count: int, points: int = 64, viscosity: float = 0.04, duration: flo
 
 
 class Velocity(nn.Module):
-    def __init__(self, width: int = 32, blocks: int = 4, halo: int = 8) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.halo, self.lift, self.out = (halo, nn.Conv1d(2, width, 7, padding=3), nn.Conv1d(width, 1, 3, padding=1))
+        width, blocks, self.halo = 32, 4, 8
+        self.lift, self.out = nn.Conv1d(2, width, 7, padding=3), nn.Conv1d(width, 1, 3, padding=1)
         self.time = nn.Sequential(nn.Linear(1, 64), nn.SiLU(), nn.Linear(64, 2 * blocks * width))
         self.blocks = nn.ModuleList(nn.Conv1d(width, width, 5, padding=2) for _ in range(blocks))
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from ..atomistic.conventions import MECHANICAL
 
 
 def parser() -> argparse.ArgumentParser:
@@ -35,7 +36,7 @@ def parser() -> argparse.ArgumentParser:
     score.add_argument("--plot", metavar="FILE", help="write parity plots (needs matplotlib)")
     score.add_argument("--json", action="store_true", help="print the report as JSON")
     for short, side in (("ref", "reference"), ("pred", "predicted")):
-        for target in ("energy", "forces", "stress"):
+        for target in MECHANICAL:
             score.add_argument(f"--{short}-{target}", metavar="KEY", help=f"the name of the {side} {target}")
     return top
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..atomistic.batches import complete
-from ..atomistic.conventions import CONVENTIONS
-from ..atomistic.e0 import build_e0_lookup
+from ..atomistic.conventions import CONVENTIONS, MECHANICAL
+from ..atomistic.e0 import FITTED, build_e0_lookup
 from ..atomistic.metrics import metrics_by_target
 from ..atomistic.structures import Structures
 from ..atomistic.summary import summarise
@@ -21,19 +21,18 @@ from ..atomistic.tally import Origin, Tally, Totals
 from ..integrations.extxyz import Pairing, frames
 from ..integrations.labels import choose_names, composition, read, stacked, values_of
 
-_TARGETS = ("energy", "forces", "stress")
 _FRAMES = 256  # scored at a time
 
 
 def run(options: argparse.Namespace) -> None:
     given = {
-        side: {target: key for target in _TARGETS if (key := getattr(options, f"{short}_{target}"))}
+        side: {target: key for target in MECHANICAL if (key := getattr(options, f"{short}_{target}"))}
         for side, short in (("reference", "ref"), ("prediction", "pred"))
     }
     if options.plot:
         importlib.import_module("fuseval.report.plots")  # a missing matplotlib shows now, not after the reading
-    metrics = metrics_by_target([name.strip() for name in options.metrics.split(",")], _TARGETS)
-    per_atom, keep_pairs, table = (not options.total_energy, bool(options.plot), _e0(options, given["reference"]))
+    metrics = metrics_by_target([name.strip() for name in options.metrics.split(",")], MECHANICAL)
+    per_atom, keep_pairs, table = not options.total_energy, bool(options.plot), _e0(options, given["reference"])
     tally = Tally.for_metrics(metrics, table, per_atom, options.fit_residual, keep_pairs)
     pairing, by = Pairing(options.reference, options.prediction, given), options.by or "config_type"
 
@@ -71,8 +70,10 @@ def _e0(options: argparse.Namespace, given: dict[str, str]) -> Tensor | None:
             energy = read(atoms, values, names).get("energy")
             yield {"atomic_numbers": atoms.numbers, "energy": None if energy is None else energy.item()}
 
-    if options.e0 is None or options.e0.lower() in ("average", "mean") or options.e0.lstrip().startswith("{"):
+    if options.e0 is None or options.e0.lower() in FITTED or options.e0.lstrip().startswith("{"):
         return build_e0_lookup(options.e0, dataset=energies(options.reference))
+    if not Path(options.e0).exists():
+        raise ValueError(f"--e0 is {options.e0!r}, which is no file; it may also be 'average' or a dict")
     if options.e0.endswith(".json"):
         return build_e0_lookup(Path(options.e0).read_text(encoding="utf-8-sig"))
     isolated = [structure for structure in energies(options.e0) if len(structure["atomic_numbers"]) == 1]

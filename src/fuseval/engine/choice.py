@@ -35,7 +35,7 @@ class Choice:
         return max(rounding, 3 * (self.deviation or 0.0) * plan.bf16)
 
     def agree(self, job: Job[R], plan: Plan, got: Outputs, expected: Outputs) -> None:
-        if (gap := discrepancy(got, expected, job.size)) > self.tolerance(job, plan):
+        if (gap := discrepancy(got, expected, job.error_scale)) > self.tolerance(job, plan):
             raise Blocked(f"it differs from the plain call by {gap:.1e}")
 
     def probe(self, job: Job[R], seen: Screening[R], always: bool = False) -> None:

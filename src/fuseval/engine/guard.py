@@ -77,8 +77,8 @@ def modules_of(model: Any) -> list[nn.Module]:
 
 class Guard:
     """Inside `with guard():` the model is in eval mode, the generators are seeded, and the caller's autocast,
-    grad mode and `DistributedDataParallel` are off. All of it is put back afterwards. A second `with` takes
-    the generators up where the first left them.
+    grad mode and `DistributedDataParallel` are off. All of it is put back afterwards. After a `resumable` use,
+    the next takes the generators up where it left them.
     """
 
     def __init__(self, model: Any, device: torch.device, seed: int, grad: bool) -> None:

@@ -29,6 +29,7 @@ def _private_op(name: str) -> Any:
 
 
 CPU_ATTENTION = _private_op("_scaled_dot_product_flash_attention_for_cpu")
+UNSAFE_VIEW = _private_op("_unsafe_view")
 RFFT, INVERSE_RFFT = _private_op("_fft_r2c"), _private_op("_fft_c2r")
 
 

@@ -75,13 +75,13 @@ class Job(abc.ABC, Generic[R]):
     most_batches: int | None  # a cap on the batches merged into one call
     halt: threading.Event  # set when a long run should give up
 
-    def size(self, name: str, magnitude: float) -> float:
+    def error_scale(self, name: str, magnitude: float) -> float:
         """What an error in this output is measured against, given its root mean square."""
         return magnitude
 
     def outputs_of(self, outputs: Outputs, rows: R, position: int) -> Outputs:
-        """One row's share of the outputs."""
-        return {name: value[position : position + 1] for name, value in outputs.items()}
+        """One row's share of the outputs. It is asked for only if `brief_is_whole`."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def runner(self, model: Any) -> Runner[R]:
@@ -95,7 +95,7 @@ class Job(abc.ABC, Generic[R]):
         """
 
 
-def discrepancy(got: Outputs, expected: Outputs, size_of: Callable[[str, float], float] | None = None) -> float:
+def discrepancy(got: Outputs, expected: Outputs, scale_of: Callable[[str, float], float] | None = None) -> float:
     """The largest relative distance between two sets of outputs; infinite if they differ in kind."""
     if got.keys() != expected.keys() or any(got[name].shape != value.shape for name, value in expected.items()):
         return float("inf")
@@ -106,6 +106,6 @@ def discrepancy(got: Outputs, expected: Outputs, size_of: Callable[[str, float],
         gap = float((a - b).where(finite, a.isfinite()).norm())
         root = max(b.numel(), 1) ** 0.5
         magnitude = float(b.where(finite, 0).norm()) / root
-        size = max(root * (size_of(name, magnitude) if size_of else magnitude), 1e-300)
+        size = max(root * (scale_of(name, magnitude) if scale_of else magnitude), 1e-300)
         worst = max(worst, gap / size if gap == gap else float("inf"))
     return worst

@@ -48,7 +48,7 @@ class Pass(Generic[R]):
     used: Choice = field(init=False)
 
     def run_plain(self, batches: Iterable[R], reason: str) -> None:
-        self.used, run = (Choice(self.plain, reason, deviation=self.memory.deviation), eager(self.job, self.plain))
+        self.used, run = Choice(self.plain, reason, deviation=self.memory.deviation), eager(self.job, self.plain)
         for batch in batches:
             self.consume(batch, run(batch, False))
             self.advance(1)
@@ -140,7 +140,7 @@ class Pass(Generic[R]):
                 times.append(now(job.device) - begin)
             memory.seconds = min(times)
             expected = eager(job, Plan())(first, True) if self.plain.bf16 else outputs
-            memory.deviation = discrepancy(outputs, expected, job.size) if self.plain.bf16 else None
+            memory.deviation = discrepancy(outputs, expected, job.error_scale) if self.plain.bf16 else None
             return expected
         finally:
             seen.state.restore()

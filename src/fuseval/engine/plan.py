@@ -34,7 +34,7 @@ class Situation:
     kernels: bool  # whether the C++ kernels may be used
     fuses: bool
     grad: bool
-    regroups_untraced: bool
+    regroups_branching: bool
     unit: str
     batch: int  # the cost of the loader's first batch
     row: int  # of its average row
@@ -46,7 +46,7 @@ class Situation:
     mixes: str | None  # why rows can't be regrouped
     scratch: bool  # whether the model keeps intermediate results in attributes
     compile: bool
-    graphs: str | None  # why graphs are not tried
+    no_graphs: str | None  # why CUDA graphs are not tried
 
 
 class Verdict(NamedTuple):
@@ -92,14 +92,14 @@ def _tracing(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(not best().fused, _IN_FUSION)
     _require(at.uniform, "the batches differ in their fields or shapes")
     rows = None if at.mixes else best().rows or at.start
-    yield (replace(best(), traced=True, rows=rows), "a recorded call is replayed; what does not change is hoisted")
+    yield replace(best(), traced=True, rows=rows), "a recorded call is replayed; what does not change is hoisted"
 
 
 def _kernels(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(not best().fused, _IN_FUSION)
     _require(at.kernels, "they need float32 or float64 on the C++ back end")
     _require(best().traced, "the model is not traced")
-    yield replace(best(), kernels=True), "packed matrix products, Winograd convolutions, row gathers"
+    yield replace(best(), kernels=True), "layers run in our kernels, each with the arithmetic that follows it"
 
 
 def _lanes(best: Callable[[], Plan], at: Situation) -> Proposals:
@@ -116,12 +116,12 @@ def _lanes(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 
 def _regroups(plan: Plan, at: Situation) -> bool:
-    return not at.mixes and (plan.traced or at.regroups_untraced)
+    return not at.mixes and (plan.traced or at.regroups_branching)
 
 
 def _rows(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(_regroups(best(), at), at.mixes or "an untraced model may branch on its batch")
-    start, most = (best().rows or at.batch, max(at.row, min(at.most, -(-min(at.total, at.room) // best().lanes))))
+    start, most = best().rows or at.batch, max(at.row, min(at.most, -(-min(at.total, at.room) // best().lanes)))
     for factor in (2.0, 0.5) if at.device == "cpu" else (4.0,):
         rows, misses = start, 0
         while misses < 2 and rows != (rows := min(most, max(at.row, int(rows * factor)))):
@@ -133,12 +133,8 @@ def _rows(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 def _full_precision(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(best().bf16, "it is the default")
-    yield (
-        replace(
-            best(), bf16=False, kernels=at.kernels and best().traced, fused=at.kernels and at.fuses and best().traced
-        ),
-        "float32 is faster than bfloat16 here",
-    )
+    kernels = at.kernels and best().traced
+    yield replace(best(), bf16=False, kernels=kernels, fused=kernels and at.fuses), "float32 beats bfloat16 here"
 
 
 def _compile(best: Callable[[], Plan], at: Situation) -> Proposals:
@@ -148,7 +144,7 @@ def _compile(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 
 def _graphs(best: Callable[[], Plan], at: Situation) -> Proposals:
-    _require(not at.graphs, at.graphs)
+    _require(not at.no_graphs, at.no_graphs)
     _require(not best().compiled, "they capture the model's own code, and compiled code is kept")
     yield replace(best(), graphs=True), "a run is replayed as one CUDA graph"
 

@@ -164,7 +164,7 @@ class Tracer:
     plan: Plan
     threads: int  # for compiled code
     tolerance: float
-    size: Callable[[str, float], float]  # as `Job.size`
+    error_scale: Callable[[str, float], float]  # as the job's
     seen: Fingerprint  # of the model in this pass
     codes: dict[Any, Code]  # kept by the engine between passes
 
@@ -182,24 +182,15 @@ class Tracer:
 
         `row_counts` are the sizes along which work can be fused. `compare` picks the outputs that must agree.
         """
-        inputs = (
-            [(v, Role.STATE) for v in state] + [(v, Role.CONTEXT) for v in context] + [(t, Role.TIME)] * (t is not None)
-        )
-        tape, plan = Tape(inputs), self.plan  # type: ignore[arg-type]
+        by_role = {Role.STATE: state, Role.CONTEXT: context, Role.TIME: () if t is None else [t]}
+        tape, plan = Tape([(value, role) for role, values in by_role.items() for value in values]), self.plan
         key = plan.kernels, plan.fused, plan.bf16, plan.compiled and self.threads, tuple(tape.inputs)
-        code, witness, outside = (
-            self.codes.get(key),
-            (self.seen.ops, self.seen.details),
-            list(self.seen.outside.values()),
-        )
+        code, witness = self.codes.get(key), (self.seen.ops, self.seen.details)
         if code is not None and code.witness == witness:
+            outside = list(self.seen.outside.values())
+            weights = {slot: outside[w] if isinstance(w, int) else w for slot, w in code.weights.items()}
             with torch.no_grad():
-                return Program(
-                    code,
-                    {s: outside[w] if isinstance(w, int) else w for s, w in code.weights.items()},
-                    times,
-                    self.device,
-                )
+                return Program(code, weights, times, self.device)
 
         with self.around(), tape.watching():
             expected = function()
@@ -211,7 +202,7 @@ class Tracer:
         with torch.no_grad():
             program = Program(code, tape.weights, times, self.device)
             got = program.given(context)(state, times[0])
-        if (gap := discrepancy(compare(got), compare(expected), self.size)) > self.tolerance:
+        if (gap := discrepancy(compare(got), compare(expected), self.error_scale)) > self.tolerance:
             raise Blocked(f"the traced call differs from the model's by {gap:.1e}")
 
         position = {identity: number for number, identity in enumerate(self.seen.outside)}

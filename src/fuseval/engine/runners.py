@@ -68,7 +68,9 @@ def build(job: Job[R], plan: Plan, chunks: Sequence[R], choice: Choice, seen: Fi
     if plan.traced:
         threads = 1 if plan.lanes > 1 else torch.get_num_threads()
         modes = functools.partial(_modes, job, plan)
-        tracer = Tracer(job.device, modes, plan, threads, choice.tolerance(job, plan), job.size, seen, choice.codes)
+        tracer = Tracer(
+            job.device, modes, plan, threads, choice.tolerance(job, plan), job.error_scale, seen, choice.codes
+        )
         return torch.inference_mode()(job.traced(tracer, chunks, plan.rows is not None))
     if plan.lanes == 1:
         return eager(job, plan)

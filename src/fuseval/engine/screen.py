@@ -99,5 +99,5 @@ def probe_rows(job: Job[R], plain: Runner[R], seen: Screening[R], tolerance: flo
             if seen.state_changed():
                 raise Blocked(STATEFUL)
         middle = {name: value[len(value) // 3 : 2 * len(value) // 3] for name, value in outputs.items()}
-        if discrepancy(middle, seen.outputs, job.size) > tolerance:
+        if discrepancy(middle, seen.outputs, job.error_scale) > tolerance:
             raise Blocked("the model mixes rows")

@@ -36,13 +36,14 @@ class Trials(Generic[R]):
     expected: Outputs  # of a brief plain run of the first batch, in full precision
     seconds: float  # that such a run takes at the plain plan's precision
 
-    def run(self, batches: float, compile: bool, graphs: str | None) -> Choice:
-        """Plan for a pass of that many batches. `graphs` is the reason not to try CUDA graphs."""
+    def run(self, batches: float, compile: bool, no_graphs: str | None) -> Choice:
+        """Plan for a pass of that many batches. `no_graphs` is the reason not to try CUDA graphs."""
         job, choice, began = self.job, self.choice, time.perf_counter()
-        at = self._situation(compile, graphs)
+        timed = not torch.are_deterministic_algorithms_enabled()
+        at = self._situation(compile, no_graphs, timed)
         choice.threads = at.threads if at.device == "cpu" else 1
         work = job.repeats * (at.total if self.window.end == "data" else max(at.total, batches * at.batch))
-        plain, timed = self.seconds / at.batch, not torch.are_deterministic_algorithms_enabled()
+        plain = self.seconds / at.batch
 
         def has_time(plan: Plan, best: float) -> bool:
             """Planning may take a second or so, a tenth of a plain pass, and what it has saved so far."""
@@ -60,7 +61,7 @@ class Trials(Generic[R]):
         choice.plan, choice.reason = plan, f"in its trial the model call was {plain / best:.1f}x as fast"
         return choice
 
-    def _situation(self, compile: bool, graphs: str | None) -> Situation:
+    def _situation(self, compile: bool, no_graphs: str | None, timed: bool) -> Situation:
         job, seen, first = self.job, self.seen, self.window.batches[0]
         batch, row, mixes = int(first.costs.sum()), math.ceil(first.costs.mean()), None
         try:
@@ -73,18 +74,18 @@ class Trials(Generic[R]):
         except Exception as error:
             mixes = describe(error)
         room = batch + _EXTRA_MEMORY.get(job.device.type, 0) * int(seen.rows.costs.sum()) // max(seen.memory, 1)
-        cpu, timed = job.device.type == "cpu", not torch.are_deterministic_algorithms_enabled()
+        splits = timed and job.device.type == "cpu"
         return Situation(
             device=job.device.type,
             threads=torch.get_num_threads(),
             kernels=backend(job.device) == "cpp" and job.dtype in (torch.float32, torch.float64),
             fuses=job.fuses,
             grad=job.grad,
-            regroups_untraced=job.regroups_branching,
+            regroups_branching=job.regroups_branching,
             unit=job.unit,
             batch=batch,
             row=row,
-            start=min(batch, max(2 * row, int(batch * _QUICK / self.seconds))) if cpu and timed else batch,
+            start=min(batch, max(2 * row, int(batch * _QUICK / self.seconds))) if splits else batch,
             most=room if job.most_batches is None else job.most_batches * batch,
             room=room,
             uniform=self.window.end != "layout",
@@ -92,13 +93,15 @@ class Trials(Generic[R]):
             mixes=mixes,
             scratch=seen.scratch,
             compile=compile,
-            graphs=graphs,
+            no_graphs=no_graphs,
         )
+
+    def _chunks(self, plan: Plan) -> list[R]:
+        return self.window.chunks(self.window.balanced(plan.rows, self.choice.threads))
 
     def _trial(self, plan: Plan) -> float:
         """Seconds per unit of cost for a brief run, if the plan agrees with the plain call."""
-        job = self.job
-        chunks = self.window.chunks(self.window.balanced(plan.rows, self.choice.threads))
+        job, chunks = self.job, self._chunks(plan)
         quick = (
             job.brief_is_whole and self.seconds * chunks[0].costs.sum() < _QUICK * self.window.batches[0].costs.sum()
         )
@@ -133,12 +136,6 @@ class Trials(Generic[R]):
             return 3 * self.seconds
         begin = now(job.device)
         with setting(job, plan):
-            build(
-                job,
-                plan,
-                self.window.chunks(self.window.balanced(plan.rows, choice.threads)),
-                choice,
-                self.seen.fingerprint,
-            )
+            build(job, plan, self._chunks(plan), choice, self.seen.fingerprint)
             choice.probe(job, self.seen)
         return 1.5 * (now(job.device) - begin)

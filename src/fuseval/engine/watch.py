@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .internals import DispatchMode, schema_arguments
+from .internals import UNSAFE_VIEW, DispatchMode, schema_arguments
 from .job import Blocked
 
 aten = torch.ops.aten
@@ -35,7 +35,7 @@ def _traits(op: Any) -> tuple[bool, bool, list[tuple[str, Any, bool]] | None]:
     """Whether the op allocates its result, whether it may draw, and its arguments if it may draw or write."""
     arguments, draws = schema_arguments(op), torch.Tag.nondeterministic_seeded in op.tags
     writes = any(written for _, _, written in arguments)
-    allocates = op is aten.lift_fresh.default or not (op.is_view or writes or op is aten._unsafe_view.default)
+    allocates = op is aten.lift_fresh.default or not (op.is_view or writes or op is UNSAFE_VIEW)
     return allocates, draws, arguments if draws or writes or "batch_norm" in op.name() else None
 
 

@@ -79,7 +79,7 @@ def _declared_device(objective: Any) -> Any:
 
 
 class Sampling(Job[Draws]):
-    """The fused loop where it may replace the objective's `sample()`, and that method elsewhere."""
+    """Our own solver loop where it may replace the objective's `sample()`, and that method elsewhere."""
 
     unit, least_cost, grad, poisons = "rows", 1, False, (1e6, -1e6)
     regroups_branching, fuses, recurring = False, False, True
@@ -103,14 +103,14 @@ class Sampling(Job[Draws]):
         self.flat = not isinstance(objective, VelocityField)  # flowpde's models take (B, D) and a (B, 1) time
         ours = getattr(sampler, "__func__", None) is VelocityField.sample
         network = objective if ours else stock_network(objective)
-        self.fused = network is not None and solver in TABLES and not options and not (n_steps is times is None)
-        self.obstacle = None if self.fused else "the objective's own sample() runs"
-        self.model = network if self.fused else objective
+        self.own_loop = network is not None and solver in TABLES and not options and not (n_steps is times is None)
+        self.obstacle = None if self.own_loop else "the objective's own sample() runs"
+        self.model = network if self.own_loop else objective
         device, self.dtype = placement(objective)
         self.device = torch.device(_declared_device(objective) or device or "cpu")
         self.state_dtype = torch.promote_types(self.dtype, torch.float32)
         self.key, self.most_batches, self.halt = id(self.model), most_batches, threading.Event()
-        self.stages = schedule(solver, n_steps, times, self.state_dtype) if self.fused else ()
+        self.stages = schedule(solver, n_steps, times, self.state_dtype) if self.own_loop else ()
         self.variant, self.repeats = self.stages, len(self.stages) / 2
         options = {"n_steps": n_steps, "solver": solver, **options} | ({} if times is None else {"times": times})
         self.sample = functools.partial(sampler, **options)
@@ -121,12 +121,12 @@ class Sampling(Job[Draws]):
         def prepared(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            if self.fused and self.flat:
+            if self.own_loop and self.flat:
                 return delivered(leaf, self.device, self.dtype).reshape(len(leaf), -1)
             return delivered(leaf, self.device, self.dtype if leaf.is_floating_point() and not self.flat else None)
 
         leaves, nest = ([condition], None) if isinstance(condition, Tensor) else tree_flatten(condition)
-        if isinstance(condition, Tensor) and self.fused and self.flat and len(condition) not in (1, noise.shape[1]):
+        if isinstance(condition, Tensor) and self.own_loop and self.flat and len(condition) not in (1, noise.shape[1]):
             raise ValueError(f"the condition has {len(condition)} samples and the target {noise.shape[1]}.")
         leaves = [prepared(leaf) for leaf in leaves]
         return [Draws(x.reshape(len(x), -1) if self.flat else x, leaves, nest) for x in noise]
@@ -160,7 +160,7 @@ class Sampling(Job[Draws]):
                 raise ValueError(f"sample() returned {got} for noise of shape {tuple(draws.x.shape)}.")
             return {"x": result.reshape(draws.x.shape).clone()}
 
-        return solve if self.fused else sample
+        return solve if self.own_loop else sample
 
     def traced(self, tracer: "Tracer", chunks: Sequence[Draws], pad: bool) -> Runner[Draws]:
         if chunks[0].layout is None:

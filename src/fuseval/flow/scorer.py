@@ -27,7 +27,7 @@ class Scorer:
         spacing: float | Sequence[float] | None,
         bands: Sequence[float],
     ) -> None:
-        self.metrics, self.fields = (resolve(metrics), [fields] if isinstance(fields, str) else list(fields or ()))
+        self.metrics, self.fields = resolve(metrics), [fields] if isinstance(fields, str) else list(fields or ())
         self.units, self.target_normalized = units_of(normalizer, self.fields, denormalize), target_normalized
         self.spacing, self.bands = spacing, tuple(bands)
         self.needs, self.of_ensemble, self.functions = set(), [], {}
@@ -82,7 +82,7 @@ class Scorer:
         scale, shift = units.maps(shape[1], target.device)
         x, y, keep = prediction, target, mask
         if target.shape != shape:
-            x, y, keep = (x.reshape(-1, *shape), y.reshape(shape), mask if mask is None else mask.reshape(shape))
+            x, y, keep = x.reshape(-1, *shape), y.reshape(shape), mask if mask is None else mask.reshape(shape)
         columns = {"field": field_stats(x, y, scale, shift, keep, axes)}
         if prediction is not members:
             columns["members"] = field_stats(members.reshape(-1, *shape), y, mask=keep)

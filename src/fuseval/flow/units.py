@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..engine.source import delivered
 from ..ops import denormalize
+from ..ops.fallback import float64_home
 from .stock import is_stock
 
 
@@ -50,7 +51,7 @@ def _maps(
     scale: tuple[float, ...], shift: tuple[float, ...], planes: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     both = torch.tensor([scale, shift], dtype=torch.float64, device="cpu").repeat_interleave(planes // len(scale), 1)
-    both = both if device.type == "mps" else delivered(both, device)
+    both = delivered(both, float64_home(device))
     return both[0], both[1]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ase.io.extxyz import read_xyz
 from ase.io.formats import open_with_compression
 
+from ..atomistic.conventions import MECHANICAL
 from .labels import Ambiguous, Names, choose_names, read, values_of
 
 _SAME_POSITION = 1e-3  # in the file's unit of length
@@ -64,13 +65,13 @@ class Pairing:
                     _require_same(atoms, other)
                 if (keys := (tuple(values[0]), tuple(values[1]))) not in known:
                     known[keys] = self._names(*values, number)
-                labels, predictions = (read(atoms, values[0], known[keys][0]), read(other, values[1], known[keys][1]))
+                labels, predictions = read(atoms, values[0], known[keys][0]), read(other, values[1], known[keys][1])
             except Ambiguous as error:
                 side = "ref" if error.side == "reference" else "pred"
                 raise ValueError(f"frame {number}: {error}; choose with --{side}-{error.target}") from None
             except ValueError as error:
                 raise ValueError(f"frame {number}: {error}") from None
-            yield (atoms, {target: value for target, value in labels.items() if target in predictions}, predictions)
+            yield atoms, {target: value for target, value in labels.items() if target in predictions}, predictions
 
     def _names(self, first: Mapping[str, Any], second: Mapping[str, Any], number: int) -> tuple[Names, Names]:
         ours, theirs, shared = self.given["reference"], self.given["prediction"], self.prediction is None
@@ -94,7 +95,7 @@ class Pairing:
                     raise ValueError(
                         f"no frame pairs the {side} {target} {key!r} with a counterpart; the frames have {found}"
                     )
-        targets = [target for target in ("energy", "forces", "stress") if ("reference", target) in self.used]
+        targets = [target for target in MECHANICAL if ("reference", target) in self.used]
         if not targets:
             raise ValueError(f"no quantity has both a reference and a prediction; the frames have {found}")
         for target in targets:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import dense
+from .checks import dense, float64_map
 from .dispatch import Op, cpu_kernels, cuda_kernels, ramp
 from .fallback import sums_by_group, wide
 
@@ -37,7 +37,7 @@ def atomization(
     if table is not None:
         if numbers is None or owner is None:
             raise ValueError("a table of reference energies needs the atoms' numbers and owners.")
-        table = dense("table", table, (max(table.numel(), 1),), None if label.is_mps else label, torch.float64)
+        table = float64_map("table", table, max(table.numel(), 1), label)
         numbers = dense("numbers", numbers, (numbers.numel(),), label, torch.int64)
         owner = dense("owner", owner, numbers.shape, label, torch.int64)
     return _OP.pick(prediction, label)(prediction, label, counts, numbers, owner, table, per_atom)

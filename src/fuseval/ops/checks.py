@@ -35,9 +35,9 @@ def optional(name: str, value: Tensor | None, *expected: Any) -> Tensor | None:
     return None if value is None else dense(name, value, *expected)
 
 
-def per_channel(name: str, values: Tensor | None, channels: int, beside: Tensor) -> Tensor | None:
-    """Check a `(channels,)` float64 map. A device without float64 leaves it on the CPU."""
-    return optional(name, values, (channels,), None if beside.is_mps else beside, torch.float64)
+def float64_map(name: str, values: Tensor | None, size: int, beside: Tensor) -> Tensor | None:
+    """Check a `(size,)` float64 table. A device without float64 leaves it on the CPU."""
+    return optional(name, values, (size,), None if beside.is_mps else beside, torch.float64)
 
 
 def ensemble_of(members: Tensor, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .checks import dense, per_channel
+from .checks import dense, float64_map
 from .dispatch import Op, cpu_kernels, ramp
 from .fallback import wide
 
@@ -18,7 +18,7 @@ def denormalize(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     x = dense("x", x)
     if x.dim() < 2 or scale is None or shift is None:
         raise ValueError(f"expected x of shape (B, C, ...) with a scale and a shift; x is {tuple(x.shape)}.")
-    maps = per_channel("scale", scale, x.shape[1], x), per_channel("shift", shift, x.shape[1], x)
+    maps = float64_map("scale", scale, x.shape[1], x), float64_map("shift", shift, x.shape[1], x)
     out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     return _OP.pick(x)(out, x, *maps) if x.numel() else out
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import ensemble_of, per_channel
+from .checks import ensemble_of, float64_map
 from .dispatch import Op, cpu_kernels, ramp
 from .fallback import wide
 
@@ -33,7 +33,7 @@ def ensemble_stats(
     size = len(members)
     if not 2 <= size <= MAX_MEMBERS:
         raise ValueError(f"ensemble metrics need 2 to {MAX_MEMBERS} members; got {size}.")
-    scale = per_channel("scale", scale, target.shape[1], target)
+    scale = float64_map("scale", scale, target.shape[1], target)
     kernel = _OP.pick(members, target) if target.numel() else _torch
     rows = max(1, (1 << 21) // size**2)  # bounds the (rows, E, E) tables
     parts = []

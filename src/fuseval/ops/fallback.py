@@ -4,9 +4,15 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 CACHED = 1 << 18  # values that a CPU takes at a time, so that their float64 copies stay in the cache
+
+
+def float64_home(device: torch.device) -> torch.device:
+    """Where the float64 values that go with `device` are kept."""
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 def wide(values: Tensor) -> Tensor:

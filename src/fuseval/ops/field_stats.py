@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import ensemble_of, per_channel
+from .checks import ensemble_of, float64_map
 from .dispatch import Op, cpu_kernels, ramp
 from .fallback import CACHED, pieces, wide
 
@@ -50,7 +50,7 @@ def field_stats(
     samples, channels, *grid = target.shape
     if not 0 <= axes <= min(len(grid), 3):
         raise ValueError(f"derivatives need a grid of up to 3 axes; got {axes} for shape {tuple(target.shape)}.")
-    maps = per_channel("scale", scale, channels, target), per_channel("shift", shift, channels, target)
+    maps = float64_map("scale", scale, channels, target), float64_map("shift", shift, channels, target)
     if not target.numel():
         return wide(target.new_zeros(samples, channels, FIXED_COLUMNS + 2 * axes))
     return _OP.pick(members, target)(members, target, mask, *maps, grid[len(grid) - axes :])

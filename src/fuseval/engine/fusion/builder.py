@@ -71,7 +71,7 @@ class Builder:
         else:
             (rows, region, model, output), shape = self.computed[node], self.shape(node)
             if model is not None:
-                cells, output = (rows.cells_of(model, shape).reshape(rows.outer(shape), -1), region.output(shape))
+                cells, output = rows.cells_of(model, shape).reshape(rows.outer(shape), -1), region.output(shape)
                 region.instructions.append(Instruction(Opcode.write, cells[:, :0], cells, tensor=output))
             region.node = region.node or self.graph.call_function(list)  # filled in by `finish`
             value = self.graph.call_function(operator.getitem, (region.node, output))
@@ -87,8 +87,7 @@ class Builder:
             return self._rearranged(node, rows)
         shape = self.shape(node)
         if "fill" in node.meta:
-            fill = node.meta["fill"]
-            return (rows.splat(float(fill), ()) if fill else torch.tensor(0)).expand(rows.shrunk(shape))
+            return rows.number(node.meta["fill"]).expand(rows.shrunk(shape))
         if _name(node) in REARRANGEMENTS and _is_view(node):
             with contextlib.suppress(Unfusable):
                 if list((model := self._rearranged(node, rows)).shape) == rows.shrunk(shape):

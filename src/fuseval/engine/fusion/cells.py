@@ -79,6 +79,9 @@ class Rows:
         self.region.instructions.append(Instruction(opcode, results, operands, **details))
         return self.model(results, shape)
 
+    def number(self, value: float) -> Tensor:
+        return self.splat(float(value), ()) if value else torch.tensor(0)
+
     def splat(self, source: Any, shape: Sequence[int]) -> Tensor:
         """The model of a tensor, or of a number, that is the same for all rows."""
         region, count = self.region, math.prod(shape)
@@ -100,9 +103,7 @@ class Cells:
 
     def apply(self, opcode: Opcode, *operands: "Cells | float") -> "Cells":
         rows = self.rows
-        models = [
-            v.model if isinstance(v, Cells) else rows.splat(float(v), ()) if v else torch.tensor(0) for v in operands
-        ]
+        models = [v.model if isinstance(v, Cells) else rows.number(v) for v in operands]
         cells = np.hstack([rows.cells_of(model, self.shape) for model in models])
         if opcode == Opcode.add and not cells.all(1).any():  # gradients of slices are padded with zeros, and added
             return Cells(rows, self.shape, sum(m.expand(rows.shrunk(self.shape)) for m in models))  # type: ignore[arg-type]

@@ -13,11 +13,11 @@ from ...ops.row_program import Instruction, Opcode, row_program
 
 @dataclass(eq=False)
 class Region:
-    """Instructions that run in one sweep over the rows. As a node of a graph, it is called with its inputs."""
+    """Instructions that run in one sweep over the rows."""
 
     rows: int
     instructions: list[Instruction] = field(default_factory=list)
-    # Per tensor: a node to read, a number, or `(shape, node to start from or None)` for an output.
+    # Per tensor: a node to read, a number, or `[shape, what to start from or None]` for an output.
     tensors: list[Any] = field(default_factory=list)
     splats: dict[Any, Tensor] = field(default_factory=dict)
     reads: dict[fx.Node, Tensor] = field(default_factory=dict)

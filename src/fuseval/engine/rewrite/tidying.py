@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from ..internals import UNSAFE_VIEW
 from ..tape import Role
 from ..watch import aten
 from .nodes import Rules, instead
@@ -45,5 +46,5 @@ RULES: Rules = {
     aten.alias.default: _same,
     aten.clone.default: _copy,
     aten.view.default: _view,
-    aten._unsafe_view.default: _view,
+    UNSAFE_VIEW: _view,
 }
