@@ -57,7 +57,7 @@ def test_convolution(size, samples, inputs, outputs, data):
 
 @pytest.mark.parametrize("axes", [1, 2, 3])
 @pytest.mark.parametrize("mode", ["constant", "circular", "reflect", "replicate"])
-@given(st.lists(st.integers(0, 3), min_size=6, max_size=6), st.sampled_from([1, 1.5, 2]), st.integers(0, 1))
+@given(st.lists(st.integers(0, 3), min_size=6, max_size=6), st.integers(1, 3), st.integers(0, 1))
 def test_padding_and_upsampling_join_the_convolution(axes, mode, widths, factor, padding):
     def layer(x, weight):
         x = F.pad(x if factor == 1 else F.interpolate(x, scale_factor=factor), widths[: 2 * axes], mode)
@@ -225,3 +225,41 @@ def test_a_whole_block_becomes_one_kernel():
 
     weights = filters(6, 6, 3, 3), torch.randn(6), torch.rand(6), torch.randn(3, 6, 1, 1)
     check(block, torch.randn(IMAGE), *weights, ops=["_permuted", "convolution"], tolerance=1e-5)
+
+
+def written_view(h, *_):
+    flat = torch.empty_like(h)
+    flat.view(2, -1)[:] = h.flatten(1)
+    return flat
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda h, x, w: F.conv1d(h, w[..., :1]) + F.elu_(h),
+        lambda h, x, w: (F.conv1d(x, 2 * w) + h) * F.elu_(h),
+        lambda h, x, w: F.conv1d(F.pad(h, (1, 1), "circular"), w) + F.elu_(h),
+        lambda h, x, w: F.conv_transpose1d(h, w, stride=3)[..., :4] + F.elu_(h),
+        lambda h, x, w: F.group_norm(h, 2) + F.elu_(h),
+        lambda h, x, w: F.layer_norm(h, [4]) * F.elu_(h),
+        lambda h, x, w: h.flatten(1).relu_(),
+        lambda h, x, w: (h + 1).view(2, 2, -1).chunk(2, 1)[1].mul_(2),
+        written_view,
+        lambda h, x, w: torch.view_as_complex(h.unflatten(2, (2, 2))).abs(),
+        lambda h, x, w: h[1:].as_strided((3, 3), (2, 1)),
+        lambda h, x, w: F.scaled_dot_product_attention(*[h[:, None]] * 3, is_causal=True),
+    ],
+)
+def test_later_writes_and_ops_that_depend_on_strides(rest):
+    check(lambda x, w: rest(F.conv1d(x, w), x, w), torch.randn(2, 4, 6), filters(4, 4, 3), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("sizes", [(30, 58), (4, 82), (7, 21), (11, 77)])
+@pytest.mark.parametrize("axes", [1, 2])
+def test_upsampling_takes_the_pixels_that_float32_torch_takes(sizes, axes):
+    def layer(x):
+        return {"y": getattr(F, f"conv{axes}d")(F.interpolate(x, size=sizes[1]), weight)}
+
+    x, weight = torch.randn(2, 3, *[sizes[0]] * axes), filters(4, 3, *[3] * axes)
+    with torch.no_grad():
+        torch.testing.assert_close(traced(layer, [x], Plan(kernels=True))[0]([x]), layer(x), rtol=0, atol=1e-4)

@@ -39,6 +39,7 @@ def agree(objective, loader, **options):
     ours = FlowEvaluator(objective, loader, average="batch", **options)
     expected, got = theirs(), ours()
     assert list(got) == list(expected) and repr(ours) == repr(theirs)
+    assert ours.metrics.metrics == theirs.metrics.metrics
     assert got == pytest.approx(expected, rel=1e-5)
     return ours
 

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,7 @@ class Slot:
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    strides: tuple[int, ...] = field(compare=False)
 
 
 class Step(NamedTuple):
@@ -72,7 +73,8 @@ class Tape(Watch):
 
     def _new(self, tensor: Tensor, role: int, base: int | None = None) -> Slot:
         self._count += 1
-        slot = Slot(self._count, base or self._count, role, tuple(tensor.shape), tensor.dtype, tensor.device)
+        strides = tensor.stride() if tensor.layout is torch.strided else ()
+        slot = Slot(self._count, base or self._count, role, tuple(tensor.shape), tensor.dtype, tensor.device, strides)
         self._roles.setdefault(slot.base, role)
         return slot
 

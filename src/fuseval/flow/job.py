@@ -111,6 +111,8 @@ class Sampling(Job[Draws]):
         self.state_dtype = torch.promote_types(self.dtype, torch.float32)
         self.key, self.most_batches, self.halt = id(self.model), most_batches, threading.Event()
         self.stages = schedule(solver, n_steps, times, self.state_dtype) if self.own_loop else ()
+        # Models often vanish at both ends of the time axis, so the checks' second call stops short of the end.
+        self.late = self.stages[-min(2, len(TABLES[solver]))].time if self.stages else 0.0
         self.variant, self.repeats = self.stages, len(self.stages) / 2
         options = {"n_steps": n_steps, "solver": solver, **options} | ({} if times is None else {"times": times})
         self.sample = functools.partial(sampler, **options)
@@ -140,7 +142,7 @@ class Sampling(Job[Draws]):
 
     def _solve(self, velocity: Callable[[Tensor, float], Tensor], x: Tensor, brief: bool) -> Outputs:
         if brief:
-            return {"first": velocity(x, self.stages[0].time).clone(), "last": velocity(x, self.stages[-1].time)}
+            return {"first": velocity(x, self.stages[0].time).clone(), "last": velocity(x, self.late)}
         return {"x": integrate(velocity, x, self.stages, self.halt)}
 
     def _time_shape(self, rows: int) -> tuple[int, ...]:
@@ -166,6 +168,7 @@ class Sampling(Job[Draws]):
         if chunks[0].layout is None:
             raise Blocked("the condition holds more than tensors with a row per sample")
         example, times = chunks[0], [stage.time for stage in self.stages]
+        times.insert(0, times[len(times) // 2])  # the time that is recorded, and so checked too
         (x, *context), size, layout = example.tensors(), len(example.x), example.layout
         t = x.new_full(self._time_shape(size), times[0])
         # The model gets a copy of `t`, because it may write to it.

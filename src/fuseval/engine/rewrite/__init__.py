@@ -6,7 +6,7 @@ A rule takes a node and its arguments, and returns a better node or None.
 from torch import fx
 
 from ..plan import Plan
-from . import compiled, epilogues, fourier, indexing, layers, tidying
+from . import compiled, epilogues, fourier, indexing, layers, layouts, tidying
 from .nodes import inherit_role, stage
 
 __all__ = ["optimise", "stage"]
@@ -18,6 +18,7 @@ def optimise(graph: fx.Graph, plan: Plan) -> None:
         (tidying.RULES, True),
         (layers.RULES | indexing.RULES, plan.kernels),
         (fourier.RULES, plan.kernels and not plan.compiled),
+        (layouts.RULES, True),
         (epilogues.RULES, plan.kernels and not plan.fused),
         (compiled.RULES, plan.compiled),
     ]

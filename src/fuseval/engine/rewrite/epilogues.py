@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -15,6 +16,12 @@ from ..watch import aten
 from .nodes import Rules, absorbs, added, instead, shape_of, stage, typed
 
 Step = tuple[list[int], list[fx.Node]]  # as a layer takes `steps` and `operands`
+_NEVER = 1 << 40  # as a step's `repeat`: the operand's one row serves all
+
+
+def _layout(layer: Any) -> tuple[list[int], list[int]]:
+    """Its `shape` and `strides`."""
+    return layer.args[-4:-2]
 
 
 def _takes(layer: Any, node: fx.Node) -> bool:
@@ -37,13 +44,9 @@ def _view(node: fx.Node, layer: Any, *args: Any) -> fx.Node | None:
     if not _takes(layer, node):
         return None
     view: Any = aten.view.default if node.target is aten.reshape.default else node.target
+    memory = torch.empty_strided(*_layout(layer), device="cpu")
     with contextlib.suppress(RuntimeError):  # a reshape may have to copy
-        return _extended(
-            node,
-            layer,
-            [],
-            view(torch.empty(shape_of(layer), device="cpu").as_strided(*layer.args[-4:-2]), *args).stride(),
-        )
+        return _extended(node, layer, [], view(memory, *args).stride())
     return None
 
 
@@ -54,23 +57,24 @@ def _activation(action: Action, node: fx.Node, layer: Any, approximate: str = "n
 
 def _step(action: Action, node: fx.Node, layer: Any, operand: Any) -> Step | None:
     """Pair the layer's rows with those of `operand`, if it is broadcast in a way that a step can express."""
-    (shape, strides), channels = layer.args[-4:-2], layer.meta["channels"]
+    (shape, strides), channels = _layout(layer), layer.meta["channels"]
     if isinstance(operand, int | float):
         return [action.value, 1, 1], [added(node, _filled, channels, operand)]
     if operand is layer or not isinstance(operand, fx.Node) or not typed(operand) or shape_of(node) != tuple(shape):
         return None
     own = [1] * (len(shape) - len(shape_of(operand))) + list(shape_of(operand))
-    order = sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -strides[axis]))
-    varying = [position for position, axis in enumerate(order) if own[axis] > 1]
-    # In memory, the operand's axes have to be a run among the layer's rows, and then its channels.
-    inner = max(n for n in range(len(shape) + 1) if n == 0 or math.prod(shape[axis] for axis in order[-n:]) <= channels)
-    rows, outer = varying[: len(varying) - inner], order[: len(order) - inner]
-    if math.prod(own[axis] for axis in order[len(outer) :]) != channels or (rows and rows[-1] - rows[0] >= len(rows)):
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])  # as in the layer's memory
+    varying = [axis for axis in order if own[axis] > 1]
+    # The operand has to vary along all the channels, and along one unbroken run of the axes over the rows.
+    rows = [axis for axis in varying if strides[axis] >= channels]
+    period, repeat = math.prod(shape[axis] for axis in rows), strides[rows[-1]] // channels if rows else _NEVER
+    unbroken = all(strides[outer] == strides[inner] * shape[inner] for outer, inner in itertools.pairwise(rows))
+    aligned = channels in [1, *(stride * extent for stride, extent in zip(strides, shape, strict=True))]
+    if not (unbroken and aligned) or math.prod(own) != period * channels:
         return None
-    if (axes := [order[position] for position in varying]) != sorted(axes):
+    if varying != sorted(varying):
         operand = added(node, _permuted, operand, own, order, shape=[own[axis] for axis in order])
-    repeat = math.prod(shape[axis] for axis in outer[rows[-1] + 1 :]) if rows else 1 << 40
-    return [action.value, repeat, math.prod(own) // channels], [operand]
+    return [action.value, repeat, period], [operand]
 
 
 def _filled(channels: int, value: float) -> Tensor:

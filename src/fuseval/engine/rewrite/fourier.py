@@ -72,6 +72,8 @@ def _from_few_modes(spectrum: Tensor, known: dict[Any, Matrices], axes: Any, nor
     rows, columns = np.flatnonzero(used.any(1)).tolist(), int(np.flatnonzero(used.any(0)).max(initial=-1)) + 1
     if not _pays(grid, modes := (tuple(rows), range(columns))[-len(axes) :]):
         return INVERSE_RFFT(spectrum, axes, normalization, width)
+    if len(known) > 8:  # the zeros follow the data
+        known.clear()
     down, across = known[modes] = known.get(modes) or _matrices(grid, modes, normalization, inverse=True)
     block = spectrum[..., :columns]
     if down is None:

@@ -66,10 +66,12 @@ def _indices(numbers: Sequence[int]) -> Tensor:
 
 
 def _resamples(x: Any) -> bool:
-    """Whether `x` is an image whose grid was padded, with zeros or with its own values, or upsampled."""
+    """Whether `x` is an image whose grid was padded, with zeros or with its own values, or made a whole multiple."""
     if x.meta["volatile"] or not absorbs(x, *_RESAMPLINGS):
         return False
-    return x.target is not aten.pad.default or not any([*x.args[1][2 * len(shape_of(x)[2:]) :], *x.args[3:]])
+    if x.target is not aten.pad.default:  # for other factors, torch's kernels differ in the pixels that they take
+        return not any(map(operator.mod, shape_of(x), shape_of(x.args[0])))
+    return not any([*x.args[1][2 * len(shape_of(x)[2:]) :], *x.args[3:]])
 
 
 def _sources(x: Any) -> tuple[fx.Node, list[list[int]]]:
@@ -79,16 +81,15 @@ def _sources(x: Any) -> tuple[fx.Node, list[list[int]]]:
         return x, [list(range(extent)) for extent in shape_of(x)[2:]]
     image, sources = _sources(args[0])
     # The op is applied to an image of coordinates, which count from 1 so that a padded zero stands out.
-    coordinates = torch.stack(torch.meshgrid(*(_indices(along).double() + 1 for along in sources), indexing="ij"))
+    coordinates = torch.stack(torch.meshgrid(*(_indices(along).float() + 1 for along in sources), indexing="ij"))
     moved = x.target(coordinates[None], *args[1:])[0].long() - 1
     return image, [moved[axis].movedim(axis, 0).reshape(moved.shape[axis + 1], -1).amax(1).tolist() for axis in axes]
 
 
 def _pointwise(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
     shape = shape_of(node)
-    if any(
-        other.target in (RFFT, INVERSE_RFFT) for other in node.graph.nodes
-    ):  # which would copy a channels-last image
+    # An FFT would copy a channels-last image, and so would each change between the two layouts.
+    if any(node.graph.find_nodes(op="call_function", target=transform) for transform in (RFFT, INVERSE_RFFT)):
         return _layer(node, layers.mix_planes, math.prod(shape[2:]), None, x, weight, bias)
     points, packed = added(node, _points, x), added(node, _by_tap, added(node, aten.transpose.int, weight, 0, 1))
     return _layer(node, layers.linear, shape[1], _channels_last(shape), points, packed, bias, shape[1])
@@ -158,7 +159,7 @@ _OF_FIRST_RESULTS: Rules = {
 
 
 def _first_result(node: fx.Node, source: Any, position: int) -> fx.Node | None:
-    if position != 0 or not absorbs(source, *_OF_FIRST_RESULTS):
+    if position != 0 or source.target not in _OF_FIRST_RESULTS or len(source.users) > 1:
         return None
     if better := _OF_FIRST_RESULTS[source.target](node, *source.args, **source.kwargs):
         node.args = ()

@@ -26,11 +26,16 @@ def inherit_role(node: fx.Node) -> None:
         node.meta["role"] = functools.reduce(int.__or__, roles, int(node.meta.get("role", 0)))
 
 
+def _reads_volatile(node: fx.Node) -> bool:
+    return any(source.meta.get("volatile") for source in node.all_input_nodes)
+
+
 def added(node: fx.Node, target: Callable[..., Any], *args: Any, shape: Sequence[int] | None = None) -> fx.Node:
     """A new node before `node`, for a value of its own. With a `shape`, it has the dtype of `node`."""
     new = node.graph.call_function(target, args)
+    new.meta["volatile"] = _reads_volatile(new)  # it may be a view
     if shape is not None:
-        new.meta.update(slot=replace(node.meta["slot"], shape=tuple(shape)), volatile=False)
+        new.meta["slot"] = replace(node.meta["slot"], shape=tuple(shape))
     inherit_role(new)
     return new
 
@@ -60,9 +65,4 @@ def typed(*nodes: fx.Node | None, dtype: torch.dtype = torch.float32) -> bool:
 
 def absorbs(node: Any, *targets: Any) -> bool:
     """Whether `node` is such a call, and its only user may do its work later."""
-    return (
-        isinstance(node, fx.Node)
-        and node.target in targets
-        and len(node.users) == 1
-        and not any(source.meta.get("volatile") for source in node.all_input_nodes)
-    )
+    return isinstance(node, fx.Node) and node.target in targets and len(node.users) == 1 and not _reads_volatile(node)
