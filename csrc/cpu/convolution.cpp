@@ -92,7 +92,31 @@ struct Convolution {
 
   Index depth() const { return z.taps * y.taps / Y::taps * x.taps / X::taps * inputs; }
 
+  // Where the input's row starts; negative for a row of zeros.
+  Index line(Index sample, Index plane, Index row) const {
+    return (plane | row) < 0 ? -1 : ((sample * z.size + plane) * y.size + row) * x.size * inputs;
+  }
+
+  // With no transform, taps that lie side by side in the image are copied together.
+  void copy(float* to, const float* image, Tile tile) const {
+    const Index* columns = x.sources + tile.left * x.stride;
+    for (Index c = 0, run; c < x.taps; c += run) {
+      const Index column = columns[c * x.dilation];
+      for (run = 1; c + run < x.taps && columns[(c + run) * x.dilation] == (column < 0 ? -1 : column + run);) ++run;
+      float* next = to + c * inputs;
+      for (Index a = 0, size = run * inputs, step = x.taps * inputs; a < z.taps; ++a) {
+        const Index plane = z.source(tile.plane, a), *rows = y.sources + tile.top * y.stride;
+        for (Index b = 0; b < y.taps; ++b, next += step) {
+          const Index start = column < 0 ? -1 : line(tile.sample, plane, rows[b * y.dilation]);
+          for (Index i = 0; i < size; i += lanes<float>)
+            store(next + i, start < 0 ? Floats{} : load(image + start + column * inputs + i, size - i), size - i);
+        }
+      }
+    }
+  }
+
   void spread(float* to, Index slot, const float* image, Tile tile) const {
+    if constexpr (points == 1) return copy(to, image, tile);
     for (Index a = 0; a < z.taps; ++a) {
       const Index plane = z.source(tile.plane, a);
       for (Index b = 0; b < y.taps; b += Y::taps) {
@@ -101,10 +125,9 @@ struct Convolution {
           for (int j = 0; j < X::points; ++j) columns[j] = x.source(tile.left, c + j) * inputs;
           const float* pixels[Y::points][X::points];
           for (int i = 0; i < Y::points; ++i) {
-            const Index row = y.source(tile.top, b + i);
-            const Index start = ((tile.sample * z.size + plane) * y.size + row) * x.size * inputs;
+            const Index start = line(tile.sample, plane, y.source(tile.top, b + i));
             for (int j = 0; j < X::points; ++j)
-              pixels[i][j] = (plane | row | columns[j]) < 0 ? zeros.data() : image + start + columns[j];
+              pixels[i][j] = (start | columns[j]) < 0 ? zeros.data() : image + start + columns[j];
           }
           spread_tile<Y, X>(to, slot, pixels, inputs);
         }
@@ -127,17 +150,20 @@ struct Convolution {
            Index samples) const {
     const std::vector<Index> tops = y.corners(Y::outputs), lefts = x.corners(X::outputs);
     const Index down = tops.size(), across = lefts.size(), tiles = samples * z.results * down * across;
-    const Index pitch = padded(std::max(depth() - inputs + padded(inputs), outputs));
+    const Index pitch = padded(std::max(depth() - inputs + padded(inputs), outputs)) | strip * (depth() > 256);
     constexpr Index most = 48;  // tiles that share one reading of the filters
     const Index block = ceil_div(ceil_div(tiles, ceil_div(tiles, most)), 6) * 6;
     const Index slot = block * pitch + strip;  // the extra line spreads the slots over the cache's sets
     parallel_blocks(tiles, block, tiles * points * depth() * outputs / 32, [&](Index begin, Index end) {
       float* slots = scratch<float>((points + 1) * slot);
       Tile own[most];
-      for (Index i = 0; i < end - begin; ++i) {
-        const Index line = (begin + i) / across, plane = line / down;
-        own[i] = {plane / z.results, plane % z.results, tops[line % down], lefts[(begin + i) % across]};
-        spread(slots + slot + i * pitch, slot, image, own[i]);
+      for (Index i = 0, band = begin / across, column = begin % across; i < end - begin; ++band, column = 0) {
+        const Index plane = band / down;
+        Tile tile = {plane / z.results, plane % z.results, tops[band % down], 0};
+        for (; column < across && i < end - begin; ++column, ++i) {
+          tile.left = lefts[column], own[i] = tile;
+          spread(slots + slot + i * pitch, slot, image, tile);
+        }
       }
       // Each product lands in the slot that the one before has freed.
       for (Index p = 0; p < points; ++p) {

@@ -50,7 +50,7 @@ def test_convolution(size, samples, inputs, outputs, data):
     check(
         lambda x, *weights: convolve(x, *weights, stride, padding, dilation),
         *(torch.randn(samples, inputs, *grid), filters(outputs, inputs, *size), torch.randn(outputs)),
-        ops=["convolution"],
+        ops=None if inputs <= 4 else ["convolution"],
         tolerance=1e-5,
     )
 

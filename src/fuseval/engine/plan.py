@@ -97,12 +97,14 @@ def _tracing(best: Callable[[], Plan], at: Situation) -> Proposals:
 
 def _kernels(best: Callable[[], Plan], at: Situation) -> Proposals:
     _require(not best().fused, _IN_FUSION)
+    _require(not best().kernels, "they are kept")
     _require(at.kernels, "they need float32 or float64 on the C++ back end")
     _require(best().traced, "the model is not traced")
     yield replace(best(), kernels=True), "layers run in our kernels, each with the arithmetic that follows it"
 
 
 def _lanes(best: Callable[[], Plan], at: Situation) -> Proposals:
+    _require(best().lanes == 1, "they are kept")
     _require(at.device == "cpu" and at.threads > 1, "they need a CPU with several threads")
     _require(best().traced or not at.scratch, "the model keeps intermediate results between calls")
     rows = (best().rows or at.start) if _regroups(best(), at) else None
@@ -164,6 +166,9 @@ LEVERS = [
     Entry("kernels", _kernels),
     Entry("full precision", _full_precision),
     Entry("autograd", _autograd, 0.97),
+    # One noisy timing must not cost a large gain in every later pass, so these two get a second trial.
+    Entry("lanes", _lanes),
+    Entry("kernels", _kernels),
     Entry("rows per call", _rows),
     Entry("compile", _compile, hurried=False),
     Entry("CUDA graphs", _graphs, hurried=False),
@@ -200,7 +205,7 @@ def search(
         earlier = verdicts.get(name)
         if earlier and earlier.kept:
             verdicts[name] = Verdict(name, True, (earlier.gain or 1) * before / seconds, kept or earlier.reason)
-        else:
+        elif kept or closest or not (earlier and earlier.gain):
             verdicts[name] = Verdict(name, bool(kept), before / seconds if kept else closest, kept or reason)
     return plan, seconds, list(verdicts.values())
 

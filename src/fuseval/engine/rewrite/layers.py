@@ -43,7 +43,7 @@ def _addmm(node: fx.Node, bias: fx.Node, x: fx.Node, matrix: fx.Node, **scales: 
 
 
 def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *options: Any) -> fx.Node | None:
-    outputs, _, *size = shape_of(weight)
+    outputs, inputs, *size = shape_of(weight)
     stride, padding, dilation = ((list(values) * len(size))[: len(size)] for values in options[:3])
     transposed, extra, groups = options[3:]
     if stage(weight) != Role.WEIGHTS or not typed(x, weight, bias) or groups != 1:
@@ -53,12 +53,19 @@ def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | Non
         return _upscaling(node, x, weight, bias) if apart else None
     if {*size, *stride} == {1} and not any(padding):
         return _pointwise(node, x, weight, bias)
+    if len(size) == 2 and 1 < inputs <= 4 and stride == [1, 1] and not _resamples(x):
+        # So few channels don't repay a transform. With such weights, torch's result is channels-last too.
+        return instead(node, aten.convolution.default, x, added(node, _filters_last, weight), bias, *options)
     x, sources = _sources(x)
     sources = [[-1] * width + along + [-1] * width for along, width in zip(sources, padding, strict=True)]
     geometry = added(node, _indices, layers.convolution_geometry(shape_of(x)[2:], sources, size, stride, dilation))
     packed = added(node, layers.pack_filters, weight, layers.transformed(size, stride))
     strides = _channels_last(shape_of(node))
     return _layer(node, layers.convolution, outputs, strides, x, packed, bias, geometry, outputs)
+
+
+def _filters_last(weight: Tensor) -> Tensor:
+    return weight.contiguous(memory_format=torch.channels_last)
 
 
 def _indices(numbers: Sequence[int]) -> Tensor:
