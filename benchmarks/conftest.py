@@ -60,7 +60,8 @@ def race(benchmark, request, device):
         sides = {name: function for name, function in baselines.items() if function} | {"ours": ours}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            first = {name: seconds(function) for name, function in sides.items()}
+            # Inductor's workers take the cores while they start, which would spoil the engine's trials.
+            first = {name: seconds(sides[name]) for name in sorted(sides, key=lambda name: name == "compiled")}
             if benchmark.disabled:
                 return benchmark(ours)
             warm = {
