@@ -49,7 +49,8 @@ assert not {"triton", "torch._dynamo", "matplotlib", "ase"} & set(sys.modules)
 def test_the_builds_for_older_processors(capability):
     if capability == "avx2" and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("this processor has no AVX2")
-    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("fields", "atoms", "layers")]
+    tests = Path(__file__).parents[1]
+    files = [str(tests / name) for name in ("ops/test_fields.py", "ops/test_atoms.py", "engine/test_layers.py")]
     result = python(
         "-m", "pytest", "-qx", "-k", "not (torch or triton or cuda or billion)", *files, ATEN_CPU_CAPABILITY=capability
     )
