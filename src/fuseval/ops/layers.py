@@ -10,7 +10,7 @@ A layer writes rows of channels, one after another. Its last four arguments say 
 """
 
 import enum
-from collections.abc import Sequence
+from typing import Sequence  # noqa: UP035 - torch 2.6 infers the schema of a custom op from this spelling only
 
 import torch
 from torch import Tensor
