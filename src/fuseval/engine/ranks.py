@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+_last_barrier: list[Any] = []
 
 
 class Ranks:
@@ -33,6 +34,11 @@ class Ranks:
         # NCCL sends objects from the current device, and torch's receive buffers can't be inference tensors.
         with torch.cuda.device(device if device.type == "cuda" else -1), torch.inference_mode(False):
             dist.all_gather_object(outcomes, outcome, self.group)
+        if dist.get_backend(self.group) == "gloo":
+            # Gloo's worker would need the GIL to free the buffers, and aborts the process if Python is exiting by then.
+            # A barrier holds the unreleased work before it, so keeping the barrier leaves that to this thread.
+            _last_barrier[:] = [dist.barrier(self.group, async_op=True)]
+            _last_barrier[0].wait()
         if failure is not None:
             raise failure
         for rank, outcome in enumerate(outcomes):
