@@ -170,6 +170,7 @@ LEVERS = [
     Entry("lanes", _lanes),
     Entry("kernels", _kernels),
     Entry("rows per call", _rows),
+    Entry("lanes", _lanes),  # short calls queue for the GIL, so lanes may pay only now that there are more rows
     Entry("compile", _compile, hurried=False),
     Entry("CUDA graphs", _graphs, hurried=False),
 ]
