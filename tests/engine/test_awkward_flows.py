@@ -265,3 +265,16 @@ def test_merged_members_are_capped(every_lever):
         evaluator()
         (memory,) = evaluator.engine._memories.values()
         assert memory.choice.plan.rows <= 4 if cap else memory.choice.plan.rows > 4
+
+
+@pytest.mark.parametrize("grids", [(8, 16), (8, 16, 8, 12), (8, 9, 10, 11, 12, 13)])
+def test_each_of_a_few_grids_has_its_own_plan(every_lever, grids):
+    model = nn.Conv1d(2, 1, 3, padding=1)
+    model.gains = dict.fromkeys(grids, 1.0)
+    field = VelocityField(model, lambda m, x, c, t: m(torch.cat([x, c], 1)) * m.gains[x.shape[2]])
+    loader = [batch for size in grids for batch in DataLoader(fields(7, (1, size)), 4)]
+    evaluators = [FlowEvaluator(field, loader, n_steps=2, ensemble_size=2, tune=tune) for tune in (True, False)]
+    for size in grids:
+        same(*evaluators)
+        model.gains[size] += 1
+    assert evaluators[0].explain().count("a recorded call is replayed") == (len(grids) if len(grids) <= 4 else 3)

@@ -147,7 +147,9 @@ def test_energies_alone_need_no_backward_pass(every_lever):
 
 
 @pytest.mark.parametrize("odd", ["larger", "single atoms", "extra field", "ambiguous field"])
-def test_later_batches_unlike_the_first(every_lever, monkeypatch, odd):
+@pytest.mark.parametrize("stretches", [1, 4])
+def test_later_batches_unlike_the_first(every_lever, monkeypatch, odd, stretches):
+    monkeypatch.setattr("fuseval.engine.windows._MOST_STRETCHES", stretches)
     monkeypatch.setattr("fuseval.engine.windows.WINDOW_BYTES", 10_000)
     evaluators = twins(ZOO["well-behaved"][0])
     batch = {
@@ -159,4 +161,30 @@ def test_later_batches_unlike_the_first(every_lever, monkeypatch, odd):
     for evaluator in evaluators:
         evaluator.loader.insert(6, batch)
     same(*evaluators)
-    assert kept(evaluators[0]) == FUSED
+    assert kept(evaluators[0]) >= FUSED
+    assert ("how 'marks' of the batch divides" in evaluators[0].explain()) == (
+        odd == "ambiguous field" and stretches > 1
+    )
+
+
+def reversed_edges(m, e, b):
+    """Relies on the second half of the edges being the first half reversed."""
+    source = b["edge_index"][0]
+    return e.index_add(0, source, e[source.roll(len(source) // 2)] * b["edge_attr"])
+
+
+@pytest.mark.parametrize("order", ["shuffled", "mirrored", "mirrored, and the model knows"])
+def test_edges_in_any_order(every_lever, order):
+    knows = order.endswith("knows")
+    evaluators = twins(reversed_edges if knows else lambda m, e, b: e.index_add(0, b["edge_index"][0], b["edge_attr"]))
+    for evaluator in evaluators:
+        torch.manual_seed(0)
+        for batch in evaluator.loader:
+            edges = batch["edge_index"]
+            half = edges[:, edges[0] < edges[1]]
+            edges = (
+                edges[:, torch.randperm(edges.shape[1])] if order == "shuffled" else torch.cat([half, half.flip(0)], 1)
+            )
+            batch |= {"edge_index": edges, "edge_attr": torch.randn(edges.shape[1])}
+    same(*evaluators), same(*evaluators)
+    assert kept(evaluators[0]) == (WHOLE if knows else FUSED), evaluators[0].explain()

@@ -72,7 +72,7 @@ class Prediction(Job[Structures]):
     def traced(self, tracer: "Tracer", chunks: Sequence[Structures], pad: bool) -> Runner[Structures]:
         shapes = [chunk.shape for chunk in chunks if chunk.shape is not None]
         if not pad:
-            raise Blocked("these batches can't be padded to one shape")
+            raise Blocked("it needs structures that can be regrouped")
         each = [(len(shape.atoms), int(shape.atoms.sum()), int(shape.edges.sum())) for shape in shapes]
         structures, atoms, edges = map(max, zip(*each, strict=True))
         structures, edges = structures * 5 // 4 + 2, edges * 65 // 64  # with room for later chunks

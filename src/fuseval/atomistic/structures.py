@@ -2,27 +2,16 @@
 
 import functools
 from collections.abc import Container, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..engine.source import delivered
-from .batches import OURS, counts_of, owner_of
-from .conventions import Convention, find
-
-_CONSTANTS = (bool, int, float, str, torch.dtype, torch.device)
-
-
-class Shape(NamedTuple):
-    """What the host knows of a batch, so that cutting it needs no word from the device."""
-
-    atoms: np.ndarray  # per structure
-    edges: np.ndarray
-    # Per field: "atom", "edge", "structure" or "cell" (three rows a structure) for what it runs along; or
-    # "owner", "counts", "ptr" or "edges" for the indices that tie these together.
-    kinds: dict[str, str]
+from .batches import counts_of, owner_of
+from .conventions import Convention
+from .shapes import CONSTANTS, FROM_ATOMS, Shape, shape_of
 
 
 class Withheld(Mapping[Any, Any]):
@@ -35,16 +24,23 @@ class Withheld(Mapping[Any, Any]):
 
 
 class Structures:
-    """`template` is the loader's batch, for its type. Rows that are derived from others are given their `shape`."""
+    """`template` is the loader's batch, for its type. Rows that are derived from others are given their `cut`."""
 
-    def __init__(self, template: Any, fields: dict[str, Any], convention: Convention, **known: Shape | None) -> None:
+    def __init__(self, template: Any, fields: dict[str, Any], convention: Convention, **known: Shape | str) -> None:
         self.template, self.fields, self.convention = template, fields, convention
         vars(self).update(known)
 
     @functools.cached_property
-    def shape(self) -> Shape | None:
-        """None if the batch has to stay whole."""
+    def cut(self) -> Shape | str:
         return shape_of(self.fields, self.convention)
+
+    @property
+    def shape(self) -> Shape | None:
+        return None if isinstance(self.cut, str) else self.cut
+
+    @property
+    def why_whole(self) -> str | None:
+        return self.cut if isinstance(self.cut, str) else None
 
     def to(self, device: torch.device) -> "Structures":
         """A copy on `device`."""
@@ -70,7 +66,7 @@ class Structures:
         return self.convention, frozenset(
             (name, kinds[name], value.dtype, () if kinds[name] == "edges" else value.shape[1:])
             if isinstance(value, Tensor)
-            else (name, value if isinstance(value, _CONSTANTS) else None)
+            else (name, value if isinstance(value, CONSTANTS) else None)
             for name, value in self.fields.items()
         )
 
@@ -80,7 +76,7 @@ class Structures:
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Structures":
         rest = iter(tensors)
         fields = {name: next(rest) if isinstance(value, Tensor) else value for name, value in self.fields.items()}
-        return Structures(self.template, fields, self.convention, shape=self.shape)
+        return Structures(self.template, fields, self.convention, cut=self.cut)
 
     def for_replay(self, tensors: Sequence[Tensor]) -> "Structures":
         rows = self.with_tensors(tensors)
@@ -89,23 +85,34 @@ class Structures:
 
     def poisoned(self, factor: float) -> "Structures":
         moved = {name: self.fields[name] * factor for name in self.convention.geometry if name in self.fields}
-        return Structures(self.template, self.fields | moved, self.convention, shape=self.shape)
+        return Structures(self.template, self.fields | moved, self.convention, cut=self.cut)
 
     def _with(self, fields: dict[str, Any], atoms: np.ndarray, edges: np.ndarray) -> "Structures":
         """Fill in the fields that follow from the numbers of atoms."""
         assert self.shape is not None
         for name, kind in self.shape.kinds.items():
-            if kind in _FROM_ATOMS:
+            if kind in FROM_ATOMS:
                 like = self.fields[name]
-                fields[name] = _like(_FROM_ATOMS[kind](atoms), like).view(-1, *like.shape[1:])
+                fields[name] = _like(FROM_ATOMS[kind](atoms), like).view(-1, *like.shape[1:])
         fields |= {name: Withheld() for name, value in self.fields.items() if isinstance(value, Mapping)}
         return Structures(
-            self.template, self.fields | fields, self.convention, shape=Shape(atoms, edges, self.shape.kinds)
+            self.template, self.fields | fields, self.convention, cut=Shape(atoms, edges, self.shape.kinds)
         )
+
+    @functools.cached_property
+    def _grouped_fields(self) -> dict[str, Any]:
+        """With the edges structure by structure. Within each they keep their order."""
+        assert self.shape is not None
+        if self.shape.grouped:
+            return self.fields
+        owner, pairs = owner_of(self.fields, self.convention), self.fields[self.convention.edges]
+        order = owner[pairs[0].long().clamp(0, len(owner) - 1)].argsort(stable=True)
+        axes = {name: int(kind == "edges") for name, kind in self.shape.kinds.items() if kind in ("edge", "edges")}
+        return self.fields | {name: self.fields[name].index_select(axis, order) for name, axis in axes.items()}
 
     def take(self, start: int, stop: int) -> "Structures":
         assert self.shape is not None
-        atoms, edges, kinds = self.shape
+        (atoms, edges, kinds, _), whole = self.shape, self._grouped_fields
         first, last = (int(atoms[:start].sum()), int(edges[:start].sum())), (atoms[start:stop], edges[start:stop])
         spans = {
             "structure": slice(start, stop),
@@ -113,21 +120,19 @@ class Structures:
             "atom": slice(first[0], first[0] + int(last[0].sum())),
             "edge": slice(first[1], first[1] + int(last[1].sum())),
         }
-        fields = {name: self.fields[name][spans[kind]] for name, kind in kinds.items() if kind in spans}
-        fields |= {
-            name: self.fields[name][:, spans["edge"]] - first[0] for name, kind in kinds.items() if kind == "edges"
-        }
+        fields = {name: whole[name][spans[kind]] for name, kind in kinds.items() if kind in spans}
+        fields |= {name: whole[name][:, spans["edge"]] - first[0] for name, kind in kinds.items() if kind == "edges"}
         return self._with(fields, *last)
 
     def merge(self, others: Sequence["Structures"]) -> "Structures":
         parts, fields = [self, *others], dict[str, Any]()
         shapes = [part.shape for part in parts if part.shape is not None]
         for name, kind in shapes[0].kinds.items():
-            values = [part.fields[name] for part in parts]
+            values = [part._grouped_fields[name] for part in parts]
             if kind == "edges":
                 offsets = np.cumsum([0, *(shape.atoms.sum() for shape in shapes[:-1])]).tolist()
                 fields[name] = torch.cat([value + offset for value, offset in zip(values, offsets, strict=True)], 1)
-            elif kind not in _FROM_ATOMS:
+            elif kind not in FROM_ATOMS:
                 fields[name] = (
                     torch.cat(values) if isinstance(values[0], Tensor) else [v for value in values for v in value]
                 )
@@ -141,8 +146,8 @@ class Structures:
         The first dummy is the batch's first edge, many times over; the others are single atoms. Fields
         that are not in `only` are left as they are.
         """
-        assert self.shape is not None
-        own_atoms, own_edges, kinds = self.shape
+        assert self.shape is not None and self.shape.grouped
+        own_atoms, own_edges, kinds, _ = self.shape
         more = structures - len(own_atoms), atoms - int(own_atoms.sum()), edges - int(own_edges.sum())
         if not (0 < more[0] < more[1] and (more[2] == 0 or 0 < more[2] < edges)):
             return None
@@ -172,69 +177,6 @@ class Structures:
         )
 
 
-_FROM_ATOMS = {
-    "counts": lambda atoms: atoms.copy(),
-    "owner": lambda atoms: np.arange(len(atoms)).repeat(atoms),
-    "ptr": lambda atoms: np.append(0, atoms.cumsum()),
-}
-
-
 def _like(values: np.ndarray, like: Tensor) -> Tensor:
     tensor = torch.from_numpy(values)
     return tensor.to(like.dtype) if like.is_cpu else delivered(tensor, like.device, like.dtype)
-
-
-def shape_of(fields: dict[str, Any], convention: Convention) -> Shape | None:
-    """None unless the batch is on the host, grouped by structure, and every field's kind is certain."""
-    owner, pairs = owner_of(fields, convention), fields.get(convention.edges)
-    if not owner.is_cpu or not find(fields, tuple(convention.geometry)):
-        return None
-    atoms, owners = counts_of(fields, convention).numpy().copy(), owner.numpy()
-    if not (len(atoms) and atoms.min() > 0 and np.array_equal(owners, _FROM_ATOMS["owner"](atoms))):
-        return None
-    edges = np.zeros_like(atoms)
-    if pairs is not None:
-        if not (isinstance(pairs, Tensor) and pairs.dim() == 2 and len(pairs) == 2 and not pairs.is_floating_point()):
-            return None
-        edges[0] = pairs.shape[1]
-        if len(atoms) > 1:
-            sources, targets = owners.take(pairs.numpy(), mode="clip")
-            if (sources != targets).any() or (sources[1:] < sources[:-1]).any():
-                return None
-            edges = np.diff(sources.searchsorted(np.arange(len(atoms) + 1)))
-
-    kinds, lengths = {}, {"structure": len(atoms), "atom": len(owners), "edge": int(edges.sum())}
-    known = _known_kinds(convention)
-    for name, value in fields.items():
-        if isinstance(value, (*_CONSTANTS, Mapping)):
-            continue
-        if not ((isinstance(value, Tensor) and value.dim()) or isinstance(value, list)):
-            return None
-        kind, length = known.get(name), len(value)
-        if kind == "structure" and length == 3 * len(atoms) and isinstance(value, Tensor) and value.shape[1:] == (3,):
-            kind = "cell"
-        elif kind is None or length != lengths.get(kind, length):
-            # Single atoms are cut alike by atom and by structure.
-            fits = [k for k, n in lengths.items() if n == length and (k != "atom" or n != len(atoms))]
-            if len(fits) != 1 or any(word in name for word in ("index", "idx", "perm")):
-                return None
-            kind = fits[0]
-        kinds[name] = kind
-    return Shape(atoms, edges, kinds)
-
-
-@functools.lru_cache(8)
-def _known_kinds(c: Convention) -> dict[str, str]:
-    named = {
-        "structure": [
-            *c.per_structure,
-            *(prefix + key for keys in c.weights.values() for key in keys for prefix in ("", OURS)),
-        ],
-        "atom": [*c.per_atom, OURS + "numbers"],
-        "edge": c.per_edge,
-        "edges": [c.edges],
-        "ptr": ["ptr"],
-        "owner": [*np.atleast_1d(c.owner), OURS + "owner"],
-        "counts": [*np.atleast_1d(c.counts), OURS + "counts"],
-    }
-    return {str(name): kind for kind, names in named.items() for name in names}

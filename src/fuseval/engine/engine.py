@@ -13,12 +13,14 @@ from typing import Any
 import torch
 
 from ..ops import backend
+from .explanation import explanation
 from .job import Job, Outputs, R
 from .passes import Memory, Pass
 from .plan import Plan
 from .source import Source
+from .windows import stretches
 
-_MOST_PLANS = 8
+_MOST_PLANS = 16
 
 
 @dataclass
@@ -83,26 +85,34 @@ class Engine:
             return result
 
         loaded: Iterator[Any] = iter(lambda: timed("loading", next, batches, None), None)
-        if (first := next(loaded, None)) is None:
-            return
-        loaded, plain = itertools.chain([first], loaded), Plan(bf16=self.precision == "bf16")
-        memory, known = self._memory(job, first, plain)
-        with self._bar(count) as advance:
-            score, compile = functools.partial(timed, "scoring", consume), self.compile and self.tune
-            total = math.inf if count is None else count
-            one = Pass(job, memory, plain, total, score, advance, self.tune, compile, self._no_graphs(job))
-            if job.obstacle or not (self.tune or plain.bf16):
-                one.run_plain(loaded, job.obstacle or "tune=False")
-            else:
-                if patience and not (known or compile or plain.bf16 or torch.are_deterministic_algorithms_enabled()):
-                    early = iter(lambda: next(loaded, None) if time.perf_counter() - began < patience else None, None)
-                    one.run_plain(early, "a short first pass just runs")
-                one.run(loaded)
-        spent["checks"] = one.preparing
-        spent["model"] = max(0.0, time.perf_counter() - began - sum(spent.values()))
-        self._explanation = _explanation(one, spent)
+        plain, compile = Plan(bf16=self.precision == "bf16"), self.compile and self.tune
+        waits = patience and not (compile or plain.bf16 or torch.are_deterministic_algorithms_enabled())
+        score, total = functools.partial(timed, "scoring", consume), math.inf if count is None else count
+        passes: list[Pass[R]] = []
 
-    def _memory(self, job: Job[R], first: R, plain: Plan) -> tuple[Memory, bool]:
+        def run_stretch(stretch: Iterator[R], advance: Callable[[float], Any]) -> None:
+            if (first := next(stretch, None)) is None:
+                return
+            rest, (memory, known) = itertools.chain([first], stretch), self._memory(job, first, plain, len(passes))
+            passes.append(
+                one := Pass(job, memory, plain, total, score, advance, self.tune, compile, self._no_graphs(job))
+            )
+            if job.obstacle or not (self.tune or plain.bf16):
+                return one.run_plain(rest, job.obstacle or "tune=False")
+            if waits and not known:
+                early = iter(lambda: next(rest, None) if time.perf_counter() - began < patience else None, None)
+                one.run_plain(early, "a short first pass just runs")
+            one.run(rest)
+
+        with self._bar(count) as advance:
+            for stretch in stretches(loaded) if self.tune and not job.obstacle else [loaded]:
+                run_stretch(stretch, advance)
+        if passes:
+            spent["checks"] = sum(one.preparing for one in passes)
+            spent["model"] = max(0.0, time.perf_counter() - began - sum(spent.values()))
+            self._explanation = explanation(passes, spent)
+
+    def _memory(self, job: Job[R], first: R, plain: Plan, stretch: int) -> tuple[Memory, bool]:
         """What is remembered of this kind of job, and whether it has been met before."""
         if not (self.tune or plain.bf16):
             return Memory(), False
@@ -112,7 +122,8 @@ class Engine:
             torch.get_num_threads(),
             torch.are_deterministic_algorithms_enabled(),
         )
-        key = (job.key, job.dtype, job.most_batches, first.layout, machine, self.tune, self.compile, self.graphs, plain)
+        options = self.tune, self.compile, self.graphs, plain
+        key = job.key, job.dtype, job.most_batches, stretch, first.layout, machine, options
         known = self._memories.pop(key, None)
         if len(self._memories) >= _MOST_PLANS:
             del self._memories[next(iter(self._memories))]
@@ -141,20 +152,3 @@ class Engine:
         # The total leaves room for the rounding of fractional steps.
         with tqdm(total=count and count + 1e-6, bar_format=layout, delay=0 if self.progress else 3, leave=False) as bar:
             yield bar.update
-
-
-def _explanation(one: Pass[Any], spent: dict[str, float]) -> str:
-    used, device = one.used, one.job.device
-    lines = [f"Scoring: {backend(device)} kernels on {device}."]
-    lines += [f"Model: {'the plain call' if used.plan == one.plain else 'tuned'}; {used.reason}."]
-    for lever, kept, gain, reason in used.verdicts:
-        lines += [f"  {lever:<21} {'kept' if kept else 'not used':<9} {f'{gain:.2f}x' if gain else '':>6}  {reason}"]
-    if one.dropped:
-        lines += [f"A plan was dropped: {one.dropped}."]
-    if one.plain.bf16:
-        measured = "was not measured" if used.deviation is None else f"is {used.deviation:.1e} of the model's output"
-        lines += [
-            f"Precision: {'bf16' if used.plan.bf16 else 'full'}; the deviation of bf16 from full precision {measured}."
-        ]
-    shares = ", ".join(f"{name} {spent[name]:.3f} s" for name in ("loading", "checks", "model", "scoring"))
-    return "\n".join([*lines, f"Time: {sum(spent.values()):.3f} s ({shares})."])

@@ -35,6 +35,10 @@ class Rows(Protocol):
     def layout(self) -> Hashable | None:
         """Equal for rows that can be merged. None if these can be neither merged nor split."""
 
+    @property
+    def why_whole(self) -> str | None:
+        """The reason, if `layout` is None."""
+
     def owned(self: R) -> R:
         """The same rows, in memory that the loader can't reuse for its next batch."""
 

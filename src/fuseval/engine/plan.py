@@ -110,7 +110,7 @@ def _lanes(best: Callable[[], Plan], at: Situation) -> Proposals:
     rows = (best().rows or at.start) if _regroups(best(), at) else None
     if rows and rows * at.threads > at.room:
         rows = max(at.row, at.room // at.threads)
-    _require((rows or at.batch) * at.threads <= at.room, "they would need too much memory")
+    _require((rows or at.batch) * at.threads <= at.room, "their activations would pass the memory budget")
     yield replace(best(), lanes=at.threads, rows=rows), f"{at.threads} single-threaded workers"
     if best().lanes == 1 and rows and rows >= 2 * at.row:
         # Past 64 MB, glibc hands a worker's memory back after each call, and it has to be faulted in again.
@@ -202,7 +202,7 @@ def search(
                 else:
                     reason, closest = "not clearly faster", max(closest or 0.0, before / took)
         except Exception as error:
-            reason = describe(error)
+            reason = reason if closest else describe(error)
         earlier = verdicts.get(name)
         if earlier and earlier.kept:
             verdicts[name] = Verdict(name, True, (earlier.gain or 1) * before / seconds, kept or earlier.reason)

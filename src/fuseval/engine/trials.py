@@ -55,9 +55,9 @@ class Trials(Generic[R]):
         finally:
             self.seen.state.restore()
         if plan == choice.plan or (timed and best * work + self._overhead(plan) > plain * work):
-            short = "the pass is too short for it"
+            short = "its checks would cost more than it saves"
             verdicts = [v._replace(kept=False, reason=short) if v.kept else v for v in choice.verdicts]
-            return Choice(choice.plan, "no lever repays its checks", verdicts, choice.deviation)
+            return Choice(choice.plan, "no lever both applies and pays", verdicts, choice.deviation)
         choice.plan, choice.reason = plan, f"in its trial the model call was {plain / best:.1f}x as fast"
         return choice
 
@@ -65,8 +65,8 @@ class Trials(Generic[R]):
         job, seen, first = self.job, self.seen, self.window.batches[0]
         batch, row, mixes = int(first.costs.sum()), math.ceil(first.costs.mean()), None
         try:
-            if first.layout is None:
-                raise Blocked("these batches can't be merged or split")
+            if first.why_whole:
+                raise Blocked(first.why_whole)
             if 3 * seen.memory > max(_PROBE_MEMORY, seen.memory * batch // int(seen.rows.costs.sum())):
                 raise Blocked("probing three such rows would need too much memory")
             self.choice.probe(job, seen, always=True)

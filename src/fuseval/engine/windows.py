@@ -1,8 +1,8 @@
-"""Reads a bounded stretch of batches ahead, and cuts it into the rows of one call each."""
+"""Reads a bounded window of batches ahead, and cuts it into the rows of one call each."""
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Generic
 
@@ -12,6 +12,7 @@ import torch
 from .job import Outputs, R
 
 WINDOW_BYTES = 8 << 20
+_MOST_STRETCHES = 4  # each is planned for, which takes a second
 
 
 @dataclass
@@ -56,6 +57,18 @@ class Window(Generic[R]):
             done = ends[cuts[-1] - 1] if cuts[-1] else 0
             cuts.append(max(cuts[-1] + 1, int(ends.searchsorted(done + rows, "right"))))
         return [self.merged.take(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+
+def stretches(batches: Iterator[R]) -> Iterator[Iterator[R]]:
+    """Split the batches where their layout changes. The last stretch takes all that are left."""
+    layouts: list[Hashable] = []
+
+    def number(batch: R) -> int:
+        if len(layouts) < _MOST_STRETCHES and layouts[-1:] != [batch.layout]:
+            layouts.append(batch.layout)
+        return len(layouts)
+
+    return (stretch for _, stretch in itertools.groupby(batches, number))
 
 
 def windows(batches: Iterator[R]) -> Iterator[Window[R]]:

@@ -51,6 +51,10 @@ class Draws:
                 return None
         return tuple(kinds)
 
+    @property
+    def why_whole(self) -> str | None:
+        return None if self.layout else "the condition holds more than tensors with a row per sample"
+
     def tensors(self) -> list[Tensor]:
         return [self.x, *(leaf for leaf in self.leaves if isinstance(leaf, Tensor))]
 
@@ -165,8 +169,8 @@ class Sampling(Job[Draws]):
         return solve if self.own_loop else sample
 
     def traced(self, tracer: "Tracer", chunks: Sequence[Draws], pad: bool) -> Runner[Draws]:
-        if chunks[0].layout is None:
-            raise Blocked("the condition holds more than tensors with a row per sample")
+        if chunks[0].why_whole:
+            raise Blocked(chunks[0].why_whole)
         example, times = chunks[0], [stage.time for stage in self.stages]
         times.insert(0, times[len(times) // 2])  # the time that is recorded, and so checked too
         (x, *context), size, layout = example.tensors(), len(example.x), example.layout
