@@ -116,6 +116,21 @@ def test_other_attentions(options):
     check(lambda x: F.scaled_dot_product_attention(x, x, x, **options), torch.randn(2, 3, 5, 8))
 
 
+@pytest.mark.parametrize("axes", [(1, 2), (-3,), (1, 3), None])
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("keep", [False, True])
+def test_vector_norms(axes, order, keep):
+    names = check(lambda x: torch.linalg.vector_norm(x, order, axes, keep), torch.randn(2, 3, 4, 5))
+    assert ("sqrt.default" in names) == (order == 2 and axes in [(1, 2), (-3,)])
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_gathering_along_a_fixed_mesh(axis):
+    neighbours = torch.tensor([-1, 0, 3, -4, 3])
+    check(lambda x: x[(slice(None),) * axis + (neighbours,)], torch.randn(4, 5, 6), ops=["index_select.default"])
+    check(lambda x: x[:, neighbours, neighbours] + x[:, x[0, 0].argsort()[:1] % 5 - 5, 0], torch.randn(4, 5, 6))
+
+
 @pytest.mark.parametrize("norm", ["backward", "ortho", "forward"])
 @pytest.mark.parametrize("layout", ["corner", "corners", "shifted"])
 @given(st.lists(st.integers(9, 24), min_size=1, max_size=3), st.integers(1, 3), st.integers(1, 13))

@@ -134,7 +134,7 @@ class Pass(Generic[R]):
         job, memory, run = self.job, self.memory, eager(self.job, self.plain)
         times: list[float] = []
         try:
-            while len(times) < 3 and sum(times) < 0.1:
+            while len(times) < 3 and sum(times) < (0.1 if len(times) > 1 else 0.5):  # the first run may be cold
                 begin = now(job.device)
                 outputs = run(first, True)
                 times.append(now(job.device) - begin)

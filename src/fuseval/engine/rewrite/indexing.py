@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from ..tape import Role
 from ..watch import aten
-from .nodes import Rules, instead, shape_of
+from .nodes import Rules, added, instead, shape_of, stage
 
 
 def _row_index(indices: list[Any]) -> fx.Node | None:
@@ -16,8 +17,17 @@ def _row_index(indices: list[Any]) -> fx.Node | None:
 
 
 def _gather(node: fx.Node, x: fx.Node, indices: list[Any]) -> fx.Node | None:
-    index = _row_index(indices)
-    return index and instead(node, aten.index_select.default, x, 0, index)
+    *before, last = indices
+    index, axis = None if any(before) else _row_index([last]), len(before)
+    if index and stage(index) != Role.STATE:  # where it is hoisted, it costs nothing to allow negative indices
+        index = added(index, _from_the_start, index, shape_of(x)[axis], shape=shape_of(index))
+    elif axis:
+        return None
+    return index and instead(node, aten.index_select.default, x, axis, index)
+
+
+def _from_the_start(index: Tensor, length: int) -> Tensor:
+    return index.where(index >= 0, index + length)
 
 
 def _scatter(

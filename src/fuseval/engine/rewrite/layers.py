@@ -143,6 +143,17 @@ def _layer_norm(node: fx.Node, x: fx.Node, shape: Any, weight: Any, bias: Any, e
     return _layer(node, layers.layer_norm, channels, None, x, weight, bias, channels, epsilon)
 
 
+def _norm(node: fx.Node, x: fx.Node, order: float = 2, axes: Any = None, keep: bool = False, **options: Any) -> Any:
+    """torch's is fast only along the last axis."""
+    shape = shape_of(x)
+    if order != 2 or not (axes and shape and typed(x)) or options or len(shape) - 1 in [a % len(shape) for a in axes]:
+        return None
+    squares = added(node, aten.mul.Tensor, x, x, shape=shape)
+    return instead(
+        node, aten.sqrt.default, added(node, aten.sum.dim_IntList, squares, axes, keep, shape=shape_of(node))
+    )
+
+
 def _attention(node: fx.Node, *args: Any, scale: float | None = None, **options: Any) -> fx.Node | None:
     (queries, keys, values, *flags), (samples, heads, tokens, width) = args, shape_of(node)
     scale = width**-0.5 if scale is None else scale
@@ -179,5 +190,6 @@ RULES: Rules = {
     aten.addmm.default: _addmm,
     aten.convolution.default: _convolution,
     aten.instance_norm.default: _instance_norm,
+    aten.linalg_vector_norm.default: _norm,
     operator.getitem: _first_result,
 }
