@@ -72,20 +72,21 @@ def publish(path):
 def chart(calls, setting):
     from matplotlib.figure import Figure
 
-    figure = Figure((9, 3.8), layout="constrained")
+    figure = Figure((7, 1 + 0.3 * len(calls)), layout="constrained")
     axis = figure.subplots()
     for offset, side, text in (
         (-0.2, "reference", "the reference"),
         (0.2, "compiled", "the reference with torch.compile"),
     ):
         shown = {position + offset: ratios[side] for position, ratios in enumerate(calls.values()) if side in ratios}
-        axis.bar_label(axis.bar(list(shown), list(shown.values()), 0.4, label=f"over {text}"), fmt="%.1f", fontsize=7)
-    axis.axhline(1, color="0.3", linewidth=0.7)
-    axis.set_xticks(range(len(calls)), list(calls), rotation=35, ha="right")
-    axis.set(ylabel="speed-up of a validation call", title=setting)
+        bars = axis.barh(list(shown), list(shown.values()), 0.4, label=f"over {text}")
+        axis.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
+    axis.axvline(1, color="0.3", linewidth=0.7)
+    axis.set_yticks(range(len(calls)), list(calls))
+    axis.set(xlabel="speed-up of a validation call", title=setting, ylim=(len(calls) - 0.5, -0.7))
     axis.spines[["top", "right"]].set_visible(False)
-    axis.legend(frameon=False)
-    figure.savefig(HERE.parent / "docs" / "speed.png", dpi=110)
+    axis.legend(frameon=False, loc="lower right")
+    figure.savefig(HERE.parent / "docs" / "speed.png", dpi=90)
 
 
 if __name__ == "__main__":
