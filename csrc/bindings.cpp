@@ -14,7 +14,7 @@ PYBIND11_MODULE(FUSEVAL_MODULE, module) {
   KERNEL(linear);
   KERNEL(pack_filters);
   KERNEL(convolution);
-  KERNEL(mix_planes);
+  KERNEL(bmm);
   KERNEL(group_norm);
   KERNEL(layer_norm);
   KERNEL(attention);

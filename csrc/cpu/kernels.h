@@ -35,18 +35,18 @@ using Extent = std::array<Index, 2>;  // height, width
 // Applies an epilogue to `count` rows of `out`, from `first` on and `step` apart.
 void finish(const Epilogue& epilogue, float* out, Index channels, Index first, Index count, Index step = 1);
 
-// In these two, all tensors have the type of `out`: float32, or float64 with no epilogue.
+// In these three, the untyped tensors have the type of `out`: float32, or float64 with no epilogue.
 void pack(Array out, In<void> matrix, Index depth, Index columns, Index row_stride, Index column_stride);
 void linear(Array out, const Epilogue& epilogue, In<void> x, In<void> packed, In<void> bias, Index rows, Index depth,
             Index columns);
+// `a` has this `shape`, and a last stride of 1; one of the last two strides of `b` is 1. `bias` has a value per row.
+void bmm(Array out, const Epilogue& epilogue, In<void> a, In<void> b, In<float> bias,
+         std::array<std::array<Index, 3>, 2> strides, std::array<Index, 3> shape, Index columns);
 
 void pack_filters(Out<float> out, In<float> weight, Index inputs, Index outputs, Extent filter);
 
 void convolution(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> packed, In<float> bias,
                  In<Index> geometry, Index samples, Index inputs, Index outputs);
-
-void mix_planes(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> matrix, In<float> bias, Index samples,
-                Index inputs, Index outputs, Index points);
 
 void group_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> weight, In<float> bias, Index samples,
                 Index points, Index channels, Index groups, double epsilon);

@@ -87,6 +87,8 @@ void multiply(T* out, Index out_pitch, const T* x, Index x_pitch, const T* packe
 
 template void pack_matrix(float*, const float*, Index, Index, Index, Index);
 template void multiply(float*, Index, const float*, Index, const float*, const float*, Index, Index, Index);
+template void pack_matrix(double*, const double*, Index, Index, Index, Index);
+template void multiply(double*, Index, const double*, Index, const double*, const double*, Index, Index, Index);
 
 void pack(Array out, In<void> matrix, Index depth, Index columns, Index row_stride, Index column_stride) {
   visit_full(out, [&](auto* to) {

@@ -34,6 +34,16 @@ def test_linear(dtype, tolerance, rows, depth, columns, biased, by_rows):
     check(F.linear, x, weight, bias if biased else None, ops=["linear"], tolerance=tolerance)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-7), (torch.float64, 1e-15)])
+@given(st.integers(1, 3), st.integers(1, 40), sizes, st.integers(1, 150), st.permutations(range(3)), st.booleans())
+def test_batched_products(dtype, tolerance, samples, rows, depth, columns, order, shared):
+    a, b = torch.randn(samples, rows, depth, dtype=dtype), torch.randn(samples, depth, columns, dtype=dtype)
+    b = b.permute(order).contiguous().movedim((0, 1, 2), order)
+    b = b[:1].expand_as(b) if shared else b
+    check(torch.bmm, a, b, ops=["bmm" if min(rows, columns) >= 8 else "bmm.default"], tolerance=tolerance)
+    check(lambda a, b: (a[:, ::2] @ b).tanh() + 1, a, b, tolerance=5 * tolerance)
+
+
 def filters(*shape):
     return torch.randn(shape) / torch.Size(shape[1:]).numel() ** 0.5
 

@@ -1,4 +1,4 @@
-"""CPU kernels for the layers that dominate a model call; all in float32, and `linear` in float64 too.
+"""CPU kernels for the layers that dominate a model call; all in float32, and the matrix products in float64 too.
 
 Their torch versions are the layers themselves. The engine puts these in their place, without the checks of the
 public ops: it has seen the shapes and dtypes in a call that torch accepted.
@@ -34,6 +34,10 @@ def _plain(value: Tensor | None) -> Tensor | None:
     return None if value is None else value.contiguous()
 
 
+def _dense_rows(value: Tensor) -> Tensor:
+    return value if value.stride(-1) == 1 else value.clone(memory_format=torch.contiguous_format)
+
+
 def _epilogue(steps: Ints, operands: Sequence[Tensor]) -> tuple[Ints, list[Tensor]]:
     return steps, [operand.contiguous() for operand in operands]
 
@@ -56,14 +60,22 @@ def linear(
     return out
 
 
+def bmm(
+    a: Tensor, b: Tensor, bias: Tensor | None, shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor]
+) -> Tensor:
+    """`a @ b + bias[:, None]` for `(B, M, K)` and `(B, K, N)`."""
+    out, a, b = a.new_empty_strided(shape, strides), _dense_rows(a), b if b.stride(1) == 1 else _dense_rows(b)
+    cpu_kernels().bmm(
+        out, _epilogue(steps, operands), a, b, _plain(bias), (a.stride(), b.stride()), a.shape, b.shape[2]
+    )
+    return out
+
+
 def mix_planes(
     x: Tensor, weight: Tensor, bias: Tensor | None, shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor]
 ) -> Tensor:
     """A convolution with one tap that stays channels-first: each row is a whole plane."""
-    out, inputs = x.new_empty_strided(shape, strides), (x.contiguous(), weight.contiguous(), _plain(bias))
-    sizes = *x.shape[:2], weight.shape[0], x.shape[2:].numel()
-    cpu_kernels().mix_planes(out, _epilogue(steps, operands), *inputs, *sizes)
-    return out
+    return bmm(weight.flatten(1).expand(x.shape[0], -1, -1), x.flatten(2), bias, shape, strides, steps, operands)
 
 
 def transformed(size: Ints, stride: Ints) -> tuple[int, int]:
@@ -133,13 +145,10 @@ def attention(
     shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
 ) -> Tensor:  # fmt: skip
     """`softmax(scale q kᵀ) v` for `(B, heads, tokens, width)` inputs. The rows run over B, the tokens and the heads."""
-    out = queries.new_empty_strided(shape, strides)
-    inputs = [
-        v if v.stride(3) == 1 else v.clone(memory_format=torch.contiguous_format) for v in (queries, keys, values)
-    ]
+    out, inputs = queries.new_empty_strided(shape, strides), list(map(_dense_rows, (queries, keys, values)))
     sizes = [v.stride() for v in inputs], queries.shape, keys.shape[2]
     cpu_kernels().attention(out, _epilogue(steps, operands), inputs, *sizes, scale)
     return out
 
 
-LAYERS = linear, mix_planes, convolution, group_norm, layer_norm, attention
+LAYERS = linear, bmm, mix_planes, convolution, group_norm, layer_norm, attention

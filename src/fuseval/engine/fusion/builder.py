@@ -201,7 +201,7 @@ class Builder:
             raise Unfusable
         return Cells(rows, shape, self._reduce(rows, shape, x, axes, [self.model(x, rows)] * 2)).of(Opcode.root).model
 
-    def _bmm(self, _: fx.Node, rows: Rows, shape: tuple[int, ...], a: fx.Node, b: fx.Node) -> Tensor:
+    def _bmm(self, _: fx.Node, rows: Rows, shape: tuple[int, ...], a: fx.Node, b: fx.Node, *__: Any) -> Tensor:
         if self.shape(a)[-1] % rows.count == 0:
             raise Unfusable
         return self._dot(rows, shape, self.model(a, rows).unsqueeze(-2), self.model(b, rows).mT.unsqueeze(-3))

@@ -31,9 +31,21 @@ def _layer(node: fx.Node, kernel: Any, channels: int, strides: Sequence[int] | N
     return layer
 
 
+def _full_precision(*nodes: fx.Node | None) -> bool:
+    return typed(*nodes) or typed(*nodes, dtype=torch.float64)
+
+
+def _bmm(node: fx.Node, a: fx.Node, b: fx.Node) -> fx.Node | None:
+    _, rows, columns = shape_of(node)
+    # Few rows don't repay the packing, few columns don't fill a vector, and a transposed `a` would be copied.
+    if min(rows, columns) < 8 or not _full_precision(a, b) or a.meta["slot"].strides[2] != 1:
+        return None
+    return _layer(node, layers.bmm, columns, None, a, b, None)
+
+
 def _matrix_product(node: fx.Node, x: fx.Node, matrix: fx.Node, bias: fx.Node | None = None) -> fx.Node | None:
-    columns, takes = shape_of(node)[1], typed(x, matrix, bias) or typed(x, matrix, bias, dtype=torch.float64)
-    if stage(matrix) != Role.WEIGHTS or not takes or (bias and shape_of(bias) != (columns,)):
+    columns = shape_of(node)[1]
+    if stage(matrix) != Role.WEIGHTS or not _full_precision(x, matrix, bias) or (bias and shape_of(bias) != (columns,)):
         return None
     return _layer(node, layers.linear, columns, None, x, added(node, layers.pack, matrix), bias, columns)
 
@@ -187,6 +199,7 @@ def _first_result(node: fx.Node, source: Any, position: int) -> fx.Node | None:
 
 RULES: Rules = {
     aten.mm.default: _matrix_product,
+    aten.bmm.default: _bmm,
     aten.addmm.default: _addmm,
     aten.convolution.default: _convolution,
     aten.instance_norm.default: _instance_norm,
