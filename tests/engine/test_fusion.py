@@ -46,6 +46,8 @@ STEPS = [
     lambda x: (x.view(-1, 4) @ WEIGHT[:4, :4].to(x)).view(-1, 20),
     lambda x: (WEIGHT[:, :20].to(x) @ x.T).T / 5,
     lambda x: (x.T.contiguous() * 2).T.contiguous(),
+    lambda x: (x * 2).view(-1, 4, 5).permute(2, 0, 1).contiguous().cumsum(2).transpose(0, 1).flatten(1) / 2,
+    lambda x: (x * 2).T.contiguous().cumsum(0).T / 5 + x,
     # These mix rows, and have to be left to torch.
     lambda x: x - x.mean(0),
     lambda x: x + (x * 2).roll(1, 0),
@@ -60,6 +62,12 @@ STEPS = [
 def test_each_step(step, dtype, tolerance):
     got, expected = both(lambda x: step(x * 1.5) * 0.7, torch.randn(EDGES, 20, dtype=dtype))
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_a_program_writes_a_transposed_copy_itself():
+    x = torch.randn(EDGES, 4, 5)
+    replay, targets = traced(lambda x: {"y": (x * 2).permute(2, 0, 1).contiguous()}, [x], FUSED, [EDGES])
+    assert torch.equal(replay([x])["y"], (x * 2).permute(2, 0, 1)) and torch.ops.aten.clone.default not in targets
 
 
 @given(st.lists(st.sampled_from(STEPS), min_size=3, max_size=6))

@@ -65,6 +65,13 @@ class Builder:
         """The node of the new graph that holds this value whole. It ends the region that computes the value."""
         if node in self.tensors:
             return self.tensors[node]
+        # A program writes a transposed copy faster than torch makes one.
+        for rows in self.spaces if _name(node) == "clone" and _is_view(node) else ():
+            with contextlib.suppress(Unfusable):
+                if node not in self.computed:
+                    model = self._rearranged(node, rows)
+                    rows.cells_of(model, self.shape(node))
+                    self.computed[node] = Computed(rows, rows.region, model)
         if node not in self.computed:
             sources = {source: self.tensor(source) for source in node.all_input_nodes}
             value = self.graph.node_copy(node, sources.__getitem__)
