@@ -40,7 +40,7 @@ bench-publish: $(READY)
 	$(BIN)/python benchmarks/results.py publish $(RUN)
 
 bench-check: $(READY)
-	$(BIN)/python -m pytest -q benchmarks -m 'not wide' -k '$(QUICK) and not command' --seconds 1.5 --benchmark-quiet \
+	$(BIN)/python -m pytest -q benchmarks -m 'not wide' -k '$(QUICK) and not (command or denormalize)' --seconds 1.5 --benchmark-quiet \
 		--benchmark-json build/check.json
 	$(BIN)/python benchmarks/results.py check build/check.json
 

@@ -1,5 +1,8 @@
 """Whatever a potential does, tuning gives the pairs of `tune=False`."""
 
+import itertools
+from types import SimpleNamespace
+
 import pytest
 import torch
 from toys import Springs, kept, molecules
@@ -113,6 +116,17 @@ def test_one_structure_is_just_run():
     evaluator = AtomisticEvaluator(model, [molecules([300])])
     evaluator()
     assert len(calls) == 1 and "too short" in evaluator.explain()
+
+
+def test_a_slow_start_does_not_cost_the_main_levers_their_trial(monkeypatch):
+    clock = SimpleNamespace(perf_counter=itertools.chain([0], itertools.count(100, 0.004)).__next__)
+    monkeypatch.setattr("fuseval.engine.trials.time", clock)
+    ticks = itertools.count(0, 0.01)
+    monkeypatch.setattr("fuseval.engine.passes.now", lambda device: next(ticks))
+    monkeypatch.delenv("FUSEVAL_BACKEND", raising=False)
+    evaluator = twins(ZOO["well-behaved"][0])[0]
+    evaluator()
+    assert "fusion" in kept(evaluator), evaluator.explain()
 
 
 def test_huge_structures_are_not_probed_three_at_a_time(every_lever, monkeypatch):

@@ -156,14 +156,15 @@ class Entry(NamedTuple):
     lever: Lever
     least_gain: float = CLEARLY_FASTER  # below 1 for a lever that later ones build on
     hurried: bool = True  # False for those that users ask for by name
+    main: bool = False  # it may gain severalfold, so the time already spent does not count against it
 
 
 LEVERS = [
     Entry("rows per call", _split, 0.8),
-    Entry("fusion", _fusion, 1.2),
-    Entry("tracing and hoisting", _tracing, 0.7),
-    Entry("lanes", _lanes, 0.9),
-    Entry("kernels", _kernels),
+    Entry("fusion", _fusion, 1.2, main=True),
+    Entry("tracing and hoisting", _tracing, 0.7, main=True),
+    Entry("lanes", _lanes, 0.9, main=True),
+    Entry("kernels", _kernels, main=True),
     Entry("full precision", _full_precision),
     Entry("autograd", _autograd, 0.97),
     # One noisy timing must not cost a large gain in every later pass, so these two get a second trial.
@@ -181,19 +182,20 @@ def search(
     seconds: float,
     at: Situation,
     trial: Callable[[Plan], float],
-    has_time: Callable[[Plan, float], bool] | None,
+    has_time: Callable[[Plan, float, bool], bool] | None,
 ) -> tuple[Plan, float, list[Verdict]]:
     """Try the levers in turn, each on top of those kept so far. Returns the plan, its time and the verdicts.
 
-    `trial` times a plan, or raises if it disagrees with the plain call. `has_time` is told the proposal and the
-    best time so far. Without it no choice depends on a timing: a lever is kept as soon as it agrees.
+    `trial` times a plan, or raises if it disagrees with the plain call. `has_time` is told the proposal, the
+    best time so far, and whether the lever is a main one. Without it no choice depends on a timing: a lever is kept
+    as soon as it agrees.
     """
     verdicts: dict[str, Verdict] = {}
-    for name, lever, least_gain, hurried in LEVERS:
+    for name, lever, least_gain, hurried, main in LEVERS:
         before, kept, reason, closest = seconds, None, "there is nothing to try", None
         try:
             for proposal, description in lever(lambda: plan, at):  # noqa: B023 - it has to see the latest plan
-                _require(not (hurried and has_time) or has_time(proposal, seconds), "planning ran out of time")
+                _require(not (hurried and has_time) or has_time(proposal, seconds, main), "planning ran out of time")
                 took = trial(proposal)
                 if has_time is None or took * least_gain < seconds:
                     plan, seconds, kept = proposal, took, description

@@ -45,10 +45,10 @@ class Trials(Generic[R]):
         work = job.repeats * (at.total if self.window.end == "data" else max(at.total, batches * at.batch))
         plain = self.seconds / at.batch
 
-        def has_time(plan: Plan, best: float) -> bool:
+        def has_time(plan: Plan, best: float, main: bool) -> bool:
             """Planning may take a second or so, a tenth of a plain pass, and what it has saved so far."""
-            trial = 2 * best * (plan.rows or at.batch) * plan.lanes
-            return time.perf_counter() - began + trial < min(1.4 + work * (1.1 * plain - best), 60)
+            trial, spent = 2 * best * (plan.rows or at.batch) * plan.lanes, 0 if main else time.perf_counter() - began
+            return spent + trial < min(1.4 + work * (1.1 * plain - min(best, plain)), 60)
 
         try:
             plan, best, choice.verdicts = search(choice.plan, plain, at, self._trial, has_time if timed else None)
