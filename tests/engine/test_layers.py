@@ -137,7 +137,7 @@ def test_vector_norms(axes, order, keep):
 @pytest.mark.parametrize("axis", range(3))
 def test_gathering_along_a_fixed_mesh(axis):
     neighbours = torch.tensor([-1, 0, 3, -4, 3])
-    check(lambda x: x[(slice(None),) * axis + (neighbours,)], torch.randn(4, 5, 6), ops=["index_select.default"])
+    assert check(lambda x: x[(slice(None),) * axis + (neighbours,)], torch.randn(4, 5, 6))[-1] == "index_select.default"
     check(lambda x: x[:, neighbours, neighbours] + x[:, x[0, 0].argsort()[:1] % 5 - 5, 0], torch.randn(4, 5, 6))
 
 
