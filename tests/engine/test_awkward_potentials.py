@@ -175,10 +175,9 @@ def test_later_batches_unlike_the_first(every_lever, monkeypatch, odd, stretches
     for evaluator in evaluators:
         evaluator.loader.insert(6, batch)
     same(*evaluators)
-    assert kept(evaluators[0]) >= FUSED
-    assert ("how 'marks' of the batch divides" in evaluators[0].explain()) == (
-        odd == "ambiguous field" and stretches > 1
-    )
+    whole = odd == "ambiguous field" and stretches > 1  # that batch has a plan of its own
+    assert kept(evaluators[0]) == (FUSED | WHOLE if whole else FUSED)
+    assert ("how 'marks' of the batch divides" in evaluators[0].explain()) == whole
 
 
 def reversed_edges(m, e, b):

@@ -90,23 +90,22 @@ class Engine:
         score, total = functools.partial(timed, "scoring", consume), math.inf if count is None else count
         passes: list[Pass[R]] = []
 
-        def run_stretch(stretch: Iterator[R], advance: Callable[[float], Any]) -> None:
-            if (first := next(stretch, None)) is None:
-                return
-            rest, (memory, known) = itertools.chain([first], stretch), self._memory(job, first, plain, len(passes))
-            passes.append(
-                one := Pass(job, memory, plain, total, score, advance, self.tune, compile, self._no_graphs(job))
-            )
-            if job.obstacle or not (self.tune or plain.bf16):
-                return one.run_plain(rest, job.obstacle or "tune=False")
-            if waits and not known:
-                early = iter(lambda: next(rest, None) if time.perf_counter() - began < patience else None, None)
-                one.run_plain(early, "a short first pass just runs")
-            one.run(rest)
+        def while_patient(rest: Iterator[R]) -> Iterator[R]:
+            return iter(lambda: next(rest, None) if time.perf_counter() - began < patience else None, None)
 
         with self._bar(count) as advance:
-            for stretch in stretches(loaded) if self.tune and not job.obstacle else [loaded]:
-                run_stretch(stretch, advance)
+            for stretch in stretches(loaded, split=self.tune and not job.obstacle):
+                first = next(stretch)
+                rest = itertools.chain([first], stretch)
+                memory, known = self._memory(job, first, plain, len(passes))
+                one = Pass(job, memory, plain, total, score, advance, self.tune, compile, self._no_graphs(job))
+                passes.append(one)
+                if job.obstacle or not (self.tune or plain.bf16):
+                    one.run_plain(rest, job.obstacle or "tune=False")
+                    continue
+                if waits and not known:
+                    one.run_plain(while_patient(rest), "a short first pass just runs")
+                one.run(rest)
         if passes:
             spent["checks"] = sum(one.preparing for one in passes)
             spent["model"] = max(0.0, time.perf_counter() - began - sum(spent.values()))

@@ -59,12 +59,12 @@ class Window(Generic[R]):
         return [self.merged.take(start, stop) for start, stop in itertools.pairwise(cuts)]
 
 
-def stretches(batches: Iterator[R]) -> Iterator[Iterator[R]]:
-    """Split the batches where their layout changes. The last stretch takes all that are left."""
+def stretches(batches: Iterator[R], split: bool) -> Iterator[Iterator[R]]:
+    """If `split`, start a new one where the layout changes. None is empty, and the last takes all that are left."""
     layouts: list[Hashable] = []
 
     def number(batch: R) -> int:
-        if len(layouts) < _MOST_STRETCHES and layouts[-1:] != [batch.layout]:
+        if split and len(layouts) < _MOST_STRETCHES and layouts[-1:] != [batch.layout]:
             layouts.append(batch.layout)
         return len(layouts)
 

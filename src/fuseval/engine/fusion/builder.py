@@ -65,13 +65,8 @@ class Builder:
         """The node of the new graph that holds this value whole. It ends the region that computes the value."""
         if node in self.tensors:
             return self.tensors[node]
-        # A program writes a transposed copy faster than torch makes one.
-        for rows in self.spaces if _name(node) == "clone" and _is_view(node) else ():
-            with contextlib.suppress(Unfusable):
-                if node not in self.computed:
-                    model = self._rearranged(node, rows)
-                    rows.cells_of(model, self.shape(node))
-                    self.computed[node] = Computed(rows, rows.region, model)
+        if _name(node) == "clone" and _is_view(node):
+            self._absorb_copy(node)
         if node not in self.computed:
             sources = {source: self.tensor(source) for source in node.all_input_nodes}
             value = self.graph.node_copy(node, sources.__getitem__)
@@ -85,6 +80,15 @@ class Builder:
             value = self.graph.call_method("bool", (value,)) if node.meta["slot"].dtype == torch.bool else value
         self.tensors[node] = value
         return value
+
+    def _absorb_copy(self, node: fx.Node) -> None:
+        """A program writes a transposed copy faster than torch makes one."""
+        for rows in self.spaces:
+            with contextlib.suppress(Unfusable):
+                model = self._rearranged(node, rows)
+                rows.cells_of(model, self.shape(node))  # raises if the copy mixes rows
+                self.computed[node] = Computed(rows, rows.region, model)
+                return
 
     def model(self, node: fx.Node, rows: Rows) -> Any:
         """The value as an arrangement of cells."""

@@ -17,13 +17,14 @@ def _row_index(indices: list[Any]) -> fx.Node | None:
 
 
 def _gather(node: fx.Node, x: fx.Node, indices: list[Any]) -> fx.Node | None:
-    *before, last = indices
-    index, axis = None if any(before) else _row_index([last]), len(before)
-    if index and stage(index) != Role.STATE:  # where it is hoisted, it costs nothing to allow negative indices
+    axis, index = len(indices) - 1, _row_index(indices[-1:])
+    if not index or any(indices[:-1]):
+        return None
+    if stage(index) != Role.STATE:  # where it is hoisted, it costs nothing to allow negative indices
         index = added(index, _from_the_start, index, shape_of(x)[axis], shape=shape_of(index))
     elif axis:
         return None
-    return index and instead(node, aten.index_select.default, x, axis, index)
+    return instead(node, aten.index_select.default, x, axis, index)
 
 
 def _from_the_start(index: Tensor, length: int) -> Tensor:

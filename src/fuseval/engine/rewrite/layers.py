@@ -161,9 +161,8 @@ def _norm(node: fx.Node, x: fx.Node, order: float = 2, axes: Any = None, keep: b
     if order != 2 or not (axes and shape and typed(x)) or options or len(shape) - 1 in [a % len(shape) for a in axes]:
         return None
     squares = added(node, aten.mul.Tensor, x, x, shape=shape)
-    return instead(
-        node, aten.sqrt.default, added(node, aten.sum.dim_IntList, squares, axes, keep, shape=shape_of(node))
-    )
+    total = added(node, aten.sum.dim_IntList, squares, axes, keep, shape=shape_of(node))
+    return instead(node, aten.sqrt.default, total)
 
 
 def _attention(node: fx.Node, *args: Any, scale: float | None = None, **options: Any) -> fx.Node | None:
