@@ -36,7 +36,7 @@ def test_an_example_learns(script, tmp_path):
 
 
 def test_imports_point_down():
-    height = {"ops": 0, "report": 0, "engine": 1, "flow": 2, "atomistic": 2, "integrations": 3, "cli": 4}
+    height = {"ops": 0, "report": 0, "engine": 1, "fields": 2, "flow": 3, "atomistic": 3, "integrations": 4, "cli": 5}
     package = ROOT / "src" / "fuseval"
     for path in package.glob("*/**/*.py"):
         own, *inner = path.relative_to(package).parts

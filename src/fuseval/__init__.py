@@ -6,8 +6,8 @@ from .atomistic.e0 import build_e0_lookup, fit_atomic_energies
 from .atomistic.evaluator import AtomisticEvaluator
 from .atomistic.metrics import available_metrics, get_metric, register_metric, score
 from .atomistic.pairs import prediction_pairs
+from .fields.scores import score_ensemble, score_fields
 from .flow.evaluator import FlowEvaluator
-from .flow.scores import score_ensemble, score_fields
 from .flow.velocity import VelocityField
 from .ops import backend
 from .report import Report

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from toys import Formula, Net, echo, fields
 
 from fuseval import FlowEvaluator, VelocityField, score_ensemble, score_fields
-from fuseval.flow.metrics import DEFAULT_ENSEMBLE_METRICS, FIELD_METRICS
+from fuseval.fields.metrics import DEFAULT_ENSEMBLE_METRICS, FIELD_METRICS
 
 ZERO = [{"input": torch.zeros(3, 1, 4), "target": torch.zeros(3, 1, 4)}]
 

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from fuseval.ops.triton import denormalize, ensemble_stats, field_stats, rk_stage
+from fuseval.ops.scoring.triton import denormalize, ensemble_stats, field_stats, rk_stage
 
 NAMES = {"float32": "fp32", "float64": "fp64", "float16": "fp16", "bfloat16": "bf16", "bool": "i1", "int64": "i64"}
 

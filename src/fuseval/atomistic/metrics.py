@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ..ops import error_stats
-from ..ops.error_stats import ErrorStats
+from ..ops.scoring.error_stats import ErrorStats
 from ..report.measure import Measure, ratio, root_ratio
 from .conventions import TARGETS
 from .pairs import scored

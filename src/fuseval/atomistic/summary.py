@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops import error_stats
-from ..ops.error_stats import ErrorStats, merged
+from ..ops.scoring.error_stats import ErrorStats, merged
 from ..report import Measure, Report
 from .conventions import TARGETS
 from .e0 import compositions

@@ -12,7 +12,7 @@ from ..engine.job import Outputs
 from ..engine.ledger import Columns, Ledger, joined
 from ..engine.source import NoBatches
 from ..ops import error_stats
-from ..ops.error_stats import COLUMNS, merged
+from ..ops.scoring.error_stats import COLUMNS, merged
 from .batches import counts_of, numbers_of, owner_of
 from .conventions import TARGETS
 from .e0 import require_e0

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..ops.row_program import release_saved_cells
+from ..ops.nn.row_program import release_saved_cells
 from .choice import Choice
 from .graphs import MOST_OPS, Graphs
 from .guard import frozen

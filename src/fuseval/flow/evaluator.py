@@ -20,14 +20,14 @@ from ..engine.internals import unwrap
 from ..engine.job import Outputs
 from ..engine.ranks import Ranks
 from ..engine.source import Batch, delivered
+from ..fields.batches import Key, unpack
+from ..fields.metrics import listed, resolve
+from ..fields.scorer import Scorer, broadcast_mask
+from ..fields.tally import Share, Tally, Truth, summarise
 from ..report import Sweep
-from .batches import Key, unpack
 from .job import Draws, Sampling
-from .metrics import listed, resolve
 from .noise import Noise
-from .scorer import Scorer, broadcast_mask
 from .solvers import TABLES, check_steps
-from .tally import Share, Tally, Truth, summarise
 
 
 class MetricList(list[Any]):

@@ -15,8 +15,8 @@ from ..engine.evaluator import placement
 from ..engine.internals import tree_flatten, tree_unflatten, unwrap
 from ..engine.job import Blocked, Job, Outputs, Runner, Unfit
 from ..engine.source import delivered
+from ..fields.stock import stock_network
 from .solvers import TABLES, integrate, schedule
-from .stock import stock_network
 from .velocity import VelocityField, checked
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.rk_stage import stepper
+from ..ops.scoring.rk_stage import stepper
 
 MOST_STEPS = 1_000_000
 

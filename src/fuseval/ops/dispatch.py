@@ -99,7 +99,7 @@ class Op:
         if not self.trusted.get(device, True):
             return self.fallback(*arguments)
         try:
-            kernel = self.cuda or importlib.import_module(f"fuseval.ops.triton.{self.name}").launch
+            kernel = self.cuda or importlib.import_module(f"fuseval.ops.scoring.triton.{self.name}").launch
             with torch.cuda.device(device if device.type == "cuda" else -1):
                 if device not in self.trusted:
                     example = self.example(device)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from ...ops import layers
-from ...ops.row_program import Instruction, Opcode, saved_cells
+from ...ops.nn import layers
+from ...ops.nn.row_program import Instruction, Opcode, saved_cells
 from .cells import Cells, Rows, Unfusable
 from .formulas import COMPARISONS, FORMULAS, REARRANGEMENTS
 from .regions import Kernel, Region

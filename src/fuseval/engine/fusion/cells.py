@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...ops.row_program import Instruction, Opcode
+from ...ops.nn.row_program import Instruction, Opcode
 from .regions import Region
 
 MOST_CELLS = 1 << 15  # in one tensor

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ...ops.row_program import Opcode
+from ...ops.nn.row_program import Opcode
 from .cells import Cells, Unfusable
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from ...ops.row_program import Instruction, Opcode, row_program
+from ...ops.nn.row_program import Instruction, Opcode, row_program
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...ops.row_program import Instruction, Opcode
+from ...ops.nn.row_program import Instruction, Opcode
 from .regions import Region
 
 _SLICE = 1024  # cells that one slice of an instruction reads

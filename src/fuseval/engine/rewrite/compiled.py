@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...ops import layers
+from ...ops.nn import layers
 from ..tape import Role
 from .nodes import Rules, instead, stage
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...ops.layers import LAYERS, Action
+from ...ops.nn.layers import LAYERS, Action
 from ..watch import aten
 from .nodes import Rules, absorbs, added, instead, shape_of, stage, typed
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from ...ops import layers
+from ...ops.nn import layers
 from ..internals import INVERSE_RFFT, RFFT
 from ..watch import aten
 from .nodes import Rules, added, contiguous, instead, shape_of, typed

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...ops import layers
+from ...ops.nn import layers
 from ..internals import CPU_ATTENTION, INVERSE_RFFT, RFFT
 from ..tape import Role
 from ..watch import aten

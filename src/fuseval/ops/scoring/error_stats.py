@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import dense, optional
-from .dispatch import Op, cpu_kernels, cuda_kernels, ramp
-from .fallback import CACHED, pieces, sums_by_group, wide
+from ..checks import dense, optional
+from ..dispatch import Op, cpu_kernels, cuda_kernels, ramp
+from ..fallback import CACHED, pieces, sums_by_group, wide
 
 
 class ErrorStats(NamedTuple):

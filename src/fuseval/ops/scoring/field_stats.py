@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import ensemble_of, float64_map
-from .dispatch import Op, cpu_kernels, ramp
-from .fallback import CACHED, pieces, wide
+from ..checks import ensemble_of, float64_map
+from ..dispatch import Op, cpu_kernels, ramp
+from ..fallback import CACHED, pieces, wide
 
 
 class FieldStats(NamedTuple):

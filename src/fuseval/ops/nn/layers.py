@@ -15,7 +15,7 @@ from typing import Sequence  # noqa: UP035 - torch 2.6 infers the schema of a cu
 import torch
 from torch import Tensor
 
-from .dispatch import cpu_kernels
+from ..dispatch import cpu_kernels
 
 Ints = Sequence[int]
 

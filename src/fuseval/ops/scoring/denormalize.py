@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .checks import dense, float64_map
-from .dispatch import Op, cpu_kernels, ramp
-from .fallback import wide
+from ..checks import dense, float64_map
+from ..dispatch import Op, cpu_kernels, ramp
+from ..fallback import wide
 
 
 def denormalize(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dispatch import cpu_kernels
+from ..dispatch import cpu_kernels
 
 _WIDEST_TILE = 32
 _SAVED = threading.local()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ops.field_stats import FIXED_COLUMNS, FieldStats
+from ..ops.scoring.field_stats import FIXED_COLUMNS, FieldStats
 from ..report.measure import Measure, ratio, root_ratio
 
 EPSILON = 1e-8  # flowpde's floor under a denominator

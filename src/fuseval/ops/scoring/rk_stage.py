@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .checks import dense
-from .dispatch import Op, cpu_kernels, ramp
+from ..checks import dense
+from ..dispatch import Op, cpu_kernels, ramp
 
 MAX_SLOPES = 4
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import dense, float64_map
-from .dispatch import Op, cpu_kernels, cuda_kernels, ramp
-from .fallback import sums_by_group, wide
+from ..checks import dense, float64_map
+from ..dispatch import Op, cpu_kernels, cuda_kernels, ramp
+from ..fallback import sums_by_group, wide
 
 
 def atomization(

@@ -1,0 +1,1 @@
+"""What the evaluators of fields share: batches, units, metrics and their statistics."""

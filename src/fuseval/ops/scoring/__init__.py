@@ -1,0 +1,1 @@
+"""The ops around the model: solver steps, denormalization, statistics and reference energies."""
