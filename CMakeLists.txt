@@ -5,7 +5,6 @@ option(FUSEVAL_CUDA "Build the CUDA kernels if nvcc is found" ON)
 option(FUSEVAL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
@@ -45,12 +44,20 @@ if(FUSEVAL_CUDA)
   check_language(CUDA)
 endif()
 if(FUSEVAL_CUDA AND CMAKE_CUDA_COMPILER)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
-  endif()
-  enable_language(CUDA)
-  pybind11_add_module(_C_cuda csrc/cuda/bindings.cpp csrc/cuda/atomization.cu csrc/cuda/error_stats.cu)
-  target_include_directories(_C_cuda PRIVATE csrc)
-  set_target_properties(_C_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
-  install(TARGETS _C_cuda DESTINATION fuseval)
+  set(cuda_build ${CMAKE_CURRENT_BINARY_DIR}/cuda)
+  file(WRITE ${cuda_build}/settings.cmake "")
+  foreach(name CMAKE_BUILD_TYPE CMAKE_MAKE_PROGRAM CMAKE_CXX_COMPILER CMAKE_CXX_FLAGS CMAKE_CUDA_COMPILER
+               CMAKE_CUDA_FLAGS CMAKE_CUDA_HOST_COMPILER CMAKE_CUDA_ARCHITECTURES Python_EXECUTABLE pybind11_DIR)
+    if(${name})
+      file(APPEND ${cuda_build}/settings.cmake "set(${name} [[${${name}}]] CACHE STRING \"\" FORCE)\n")
+    endif()
+  endforeach()
+  # The module is linked anew each time, so that a failure leaves no outdated one to be installed.
+  add_custom_target(cuda_module ALL VERBATIM
+    COMMAND ${CMAKE_COMMAND} -E rm -rf ${cuda_build}/module
+    COMMAND ${CMAKE_COMMAND} -G ${CMAKE_GENERATOR} -C ${cuda_build}/settings.cmake
+                             -S ${CMAKE_CURRENT_SOURCE_DIR}/csrc/cuda -B ${cuda_build}
+            && ${CMAKE_COMMAND} --build ${cuda_build}
+            || ${CMAKE_COMMAND} -E echo "warning: the CUDA kernels did not build; their torch versions will run")
+  install(DIRECTORY ${cuda_build}/module/ DESTINATION fuseval USE_SOURCE_PERMISSIONS OPTIONAL)
 endif()
