@@ -24,7 +24,10 @@ void add_gaps(double* gaps, const double* d, Index ensemble, Index n) {
 
 // Counts each point's rank, and the narrowest central interval (in percent) that covers its target.
 // The members next to the target place it among the quantiles, so nothing is sorted.
-void add_counts(Index* counts, const double* d, const bool* mask, Index ensemble, Index n) {
+// A target that ties with members has several ranks, and each of them gets `shares[ties]`.
+void add_counts(Index* counts, const double* d, const bool* mask, Index ensemble, Index n, const Index* shares) {
+  Index* const levels = counts + ensemble + 1;
+  Index* const steps = levels + level_bins;
   const Doubles zero = {}, one = zero + 1;
   const double last = ensemble - 1;
   for (Index p = 0; p < n; p += lanes<double>) {
@@ -40,8 +43,15 @@ void add_counts(Index* counts, const double* d, const bool* mask, Index ensemble
     for (Index lane = 0; lane < std::min(lanes<double>, n - p); ++lane) {
       if (mask && !mask[p + lane]) continue;
       const bool inside = ties[lane] > 0 || (below[lane] > 0 && below[lane] < ensemble && level[lane] <= 100);
-      ++counts[Index(below[lane])];
-      ++counts[ensemble + 1 + (inside ? Index(std::ceil(level[lane])) : level_bins - 1)];
+      ++levels[inside ? Index(std::ceil(level[lane])) : level_bins - 1];
+      const Index rank = below[lane];
+      if (ties[lane] > 0) {
+        const Index tied = ties[lane];
+        steps[rank] += shares[tied];
+        steps[rank + tied + 1] -= shares[tied];
+      } else {
+        ++counts[rank];
+      }
     }
   }
 }
@@ -49,8 +59,12 @@ void add_counts(Index* counts, const double* d, const bool* mask, Index ensemble
 }  // namespace
 
 void ensemble_stats(Out<double> gaps, Out<Index> counts, Array members, Array target, In<bool> mask,
-                    In<double> scale, Index ensemble, Index samples, Index channels, Index points, Index splits) {
+                    In<double> scale, Index ensemble, Index samples, Index channels, Index points, Index splits,
+                    Index unit) {
   const Index size = channels * points, span = ceil_div(size, splits);
+  const Index bins = (ensemble + 1) + level_bins + (ensemble + 2);
+  std::vector<Index> shares(ensemble + 1);
+  for (Index tied = 0; tied <= ensemble; ++tied) shares[tied] = unit / (tied + 1);
   parallel_for(samples * splits, samples * size * ensemble * ensemble, [&](Index task) {
     double* d = scratch<double>((ensemble + 1) * pitch);  // member minus target, in physical units
     double y[block], factor[block];
@@ -70,7 +84,7 @@ void ensemble_stats(Out<double> gaps, Out<Index> counts, Array members, Array ta
         std::fill_n(row + n, lanes<double>, 0.0);
       }
       add_gaps(gaps + task * 2 * ensemble * ensemble, d, ensemble, n);
-      add_counts(counts + task * (ensemble + 1 + level_bins), d, scored, ensemble, n);
+      add_counts(counts + task * bins, d, scored, ensemble, n, shares.data());
     }
   });
 }

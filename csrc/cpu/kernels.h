@@ -18,7 +18,8 @@ void field_stats(Out<double> out, Array members, Array target, In<bool> mask, In
                  Index ensemble, Index planes, Index channels, Index points, const std::vector<Index>& axes);
 
 void ensemble_stats(Out<double> gaps, Out<Index> counts, Array members, Array target, In<bool> mask,
-                    In<double> scale, Index ensemble, Index samples, Index channels, Index points, Index splits);
+                    In<double> scale, Index ensemble, Index samples, Index channels, Index points, Index splits,
+                    Index unit);
 
 void atomization(Out<double> out, Array prediction, Array label, In<Index> numbers, In<Index> owner,
                  In<Index> counts, In<Index> ends, In<double> table, Index structures, Index atoms,

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fuseval import ops
 from fuseval.ops import backend, dispatch, rk_stage
 
 
@@ -66,7 +67,22 @@ def test_the_triton_kernels_compile(architecture):
     assert set(result.stdout.split()[::2]) == {"rk_stage", "denormalize", "field_stats", "ensemble_stats"}
 
 
-@pytest.mark.parametrize("kernel", [lambda x, *_: x + 1, lambda *_: 1 / 0], ids=["wrong", "broken"])
+@pytest.mark.first
+@pytest.mark.parametrize("name", [name for name in ops.__all__ if name != "backend"])
+def test_the_check_before_first_use_passes(device, name):
+    """On a CPU, the C++ kernels stand in for the CUDA ones, whose arithmetic they share."""
+    op = importlib.import_module(getattr(ops, name).__module__)._OP
+    chosen = backend(device)
+    if chosen == "torch" or (chosen == "triton" and op.cuda and device.type == "cpu"):
+        pytest.skip(f"{name} has no kernel on this back end")
+    if op.cuda and device.type == "cuda" and not dispatch.has_cuda_kernels():
+        pytest.skip("the CUDA extension is not built")
+    op.check(op.cpu if chosen == "cpp" else op.gpu_kernel(), device)
+
+
+@pytest.mark.parametrize(
+    "kernel", [lambda x, *_: x + 1, lambda x, *_: x * torch.nan, lambda *_: 1 / 0], ids=["wrong", "nan", "broken"]
+)
 def test_a_bad_gpu_kernel_is_replaced_with_one_warning(kernel):
     op = importlib.import_module(rk_stage.__module__)._OP
     op, x = dataclasses.replace(op, cuda=kernel, trusted={}), torch.ones(3)

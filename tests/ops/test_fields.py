@@ -3,11 +3,9 @@
 import itertools
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from properties import given, st
 
 from fuseval.ops import denormalize, ensemble_stats, error_stats, field_stats, rk_stage
 
@@ -115,6 +113,21 @@ def test_denormalize(device, dtype, shape):
     np.testing.assert_allclose(array(denormalize(x, scale, shift)), expected, rtol=rtol, atol=rtol * 1e5)
 
 
+def shared_ranks(members, target):
+    """The rank histogram of `(E, points)` members, where each point is spread over all the ranks that it could take."""
+    ranks = np.arange(len(members) + 1)[:, None]
+    possible = ((members < target).sum(0) <= ranks) & (ranks <= (members <= target).sum(0))
+    return (possible / possible.sum(0)).sum(1)
+
+
+@pytest.mark.parametrize(("ensemble", "values"), [(2, 1), (6, 1), (6, 3), (45, 2)])
+def test_ranks_of_fields_that_take_few_values(device, ensemble, values):
+    fields = torch.randint(values, (ensemble + 1, 1, 1, 4500 // (ensemble // 4 + 1)), device=device).float()
+    mask = torch.rand(fields.shape[1:], device=device) > 0.2
+    ranks = ensemble_stats(fields[1:], fields[0], mask=mask).ranks
+    assert ranks[0].tolist() == pytest.approx(shared_ranks(array(fields[1:, mask]), array(fields[0, mask])), abs=1e-9)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("ensemble", "shape"), [(2, (1, 1, 1)), (5, (3, 2, 33)), (19, (1, 2, 9, 31))])
 def test_ensemble_stats(device, dtype, ensemble, shape):
@@ -131,7 +144,7 @@ def test_ensemble_stats(device, dtype, ensemble, shape):
             assert errors[b].item() == pytest.approx(np.mean([np.linalg.norm(m - y, order) for m in x]), 1e-6)
             gaps = [np.linalg.norm(m - n, order) for m, n in itertools.combinations(x, 2)]
             assert pairs[b].item() == pytest.approx(np.mean(gaps), 1e-6)
-        assert got.ranks[b].tolist() == np.bincount((np.array(x) < y).sum(0), minlength=ensemble + 1).tolist()
+        assert got.ranks[b].tolist() == pytest.approx(shared_ranks(np.array(x), y), abs=1e-10)
         for level in (10, 50, 95, 100):
             low, high = np.quantile(x, [0.5 - level / 200, 0.5 + level / 200], axis=0)
             assert got.levels[b, : level + 1].sum() == ((low - 1e-12 <= y) & (y <= high + 1e-12)).sum()
@@ -146,6 +159,8 @@ def test_empty_inputs(device):
 
 def test_the_thread_count_changes_no_bit():
     members, target = torch.randn(3, 2, 1, 300, 301), torch.randn(2, 1, 300, 301)
+    members.relu_()  # ties
+    target.relu_()
     results, before = [], torch.get_num_threads()
     try:
         for threads in (1, 3):
@@ -188,7 +203,7 @@ def test_bad_arguments_raise(call):
 
 
 def test_more_than_two_billion_elements():
-    if psutil.virtual_memory().available < 6 << 30:
+    if pytest.importorskip("psutil").virtual_memory().available < 6 << 30:
         pytest.skip("needs 6 GB of memory")
     values = torch.ones(2**31 + 2**20 + 1, dtype=torch.bfloat16)
     values[-1] = 4

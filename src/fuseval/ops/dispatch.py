@@ -95,15 +95,22 @@ class Op:
             takes = name == "triton" and all(value.dtype != torch.float64 for value in values)
         return functools.partial(self._on_gpu, value.device) if takes else self.fallback
 
+    def gpu_kernel(self) -> Callable[..., Any]:
+        return self.cuda or importlib.import_module(f"fuseval.ops.scoring.triton.{self.name}").launch
+
+    def check(self, kernel: Callable[..., Any], device: torch.device) -> None:
+        """Raise unless `kernel` agrees with the torch version on the example, also in where it gives NaN."""
+        example = self.example(device)
+        torch.testing.assert_close(kernel(*example), self.fallback(*example), rtol=1e-4, atol=1e-5, equal_nan=True)
+
     def _on_gpu(self, device: torch.device, *arguments: Any) -> Any:
         if not self.trusted.get(device, True):
             return self.fallback(*arguments)
         try:
-            kernel = self.cuda or importlib.import_module(f"fuseval.ops.scoring.triton.{self.name}").launch
+            kernel = self.gpu_kernel()
             with torch.cuda.device(device if device.type == "cuda" else -1):
                 if device not in self.trusted:
-                    example = self.example(device)
-                    torch.testing.assert_close(kernel(*example), self.fallback(*example), rtol=1e-4, atol=1e-5)
+                    self.check(kernel, device)
                     self.trusted[device] = True
                 return kernel(*arguments)
         except torch.OutOfMemoryError:

@@ -21,7 +21,7 @@ class EnsembleStats(NamedTuple):
     l1_pairs: Tensor  # (B,) mean of |xᵢ - xⱼ|₁ over i ≠ j
     l2_error: Tensor  # (B,) the same two with |·|₂
     l2_pairs: Tensor
-    ranks: Tensor  # (B, E + 1) how many points have that many members below the target
+    ranks: Tensor  # (B, E + 1) how many points have that many members below the target; ties are shared out evenly
     levels: Tensor  # (B, 102) how many points are first covered by the central interval of that percentage
 
 
@@ -43,12 +43,28 @@ def ensemble_stats(
         gaps[:, 1].sqrt_()
         errors = gaps.diagonal(dim1=2, dim2=3).mean(2)
         pairs = gaps.tril(-1).sum((2, 3)) / math.comb(size, 2)
-        parts.append((errors[:, 0], pairs[:, 0], errors[:, 1], pairs[:, 1], *counts.split([size + 1, LEVELS], 1)))
+        untied, levels, steps = counts.split(count_widths(size), 1)
+        ranks = untied + steps[:, :-1].cumsum(1).double() / tie_unit(target)
+        parts.append((errors[:, 0], pairs[:, 0], errors[:, 1], pairs[:, 1], ranks, levels))
     return EnsembleStats(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
 
 
+def count_widths(members: int) -> list[int]:
+    """The parts of a row of `counts`: the ranks of points without a tie, the levels, and the steps of those with one.
+
+    A target with `b` members below it and `t` equal to it adds `1 / (t + 1)` to each rank from `b` to `b + t`. That is
+    kept as a step up at `b` and a step down at `b + t + 1`, in whole numbers, whose sum does not depend on the order.
+    """
+    return [members + 1, LEVELS, members + 2]
+
+
+def tie_unit(target: Tensor) -> int:
+    """What one point counts for in the steps: the largest power of two with which a sample stays below 2⁶²."""
+    return 1 << (62 - target.shape[1:].numel().bit_length())
+
+
 # Each version returns `gaps`, (B, 2, E, E): Σ|xᵢ - xⱼ| and Σ(xᵢ - xⱼ)² below the diagonal, and the same
-# against the target on it; and `counts`, (B, E + 1 + 102): ranks, then levels.
+# against the target on it; and `counts`, an int64 row per sample.
 
 
 def _torch(members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -73,24 +89,30 @@ def _torch(members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor |
     low, high = between.where(ties == 0, below), between.where(ties == 0, below + ties - 1)
     level = torch.maximum(2 * low - last, last - 2 * high).clamp(min=0) * (100 / last) - 1e-9
     inside = (ties > 0) | ((below > 0) & (below < size) & (level <= 100))
-    bins = level.ceil().where(inside, LEVELS - 1).long() + size + 1
-    counts = below.new_zeros(len(target), size + 1 + LEVELS)
-    return gaps, counts.scatter_add_(1, below, keep.long()).scatter_add_(1, bins, keep.long())
+    counts = below.new_zeros(len(target), sum(count_widths(size)))
+    untied, levels, steps = counts.split(count_widths(size), 1)
+    levels.scatter_add_(1, level.ceil().where(inside, LEVELS - 1).long(), keep.long())
+    untied.scatter_add_(1, below, (keep & (ties == 0)).long())
+    share = (tie_unit(target) // (ties + 1)).where(keep & (ties > 0), 0)
+    steps.scatter_add_(1, below, share).scatter_add_(1, below + ties + 1, -share)
+    return gaps, counts
 
 
 def _cpu(members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     size, samples, channels, *grid = members.shape
     splits = max(1, min(64 // samples, target[0].numel() // 2048, (1 << 21) // (samples * size**2)))
     gaps = target.new_zeros((samples, splits, 2, size, size), dtype=torch.float64)
-    counts = target.new_zeros((samples, splits, size + 1 + LEVELS), dtype=torch.int64)
+    counts = target.new_zeros((samples, splits, sum(count_widths(size))), dtype=torch.int64)
     sizes = size, samples, channels, math.prod(grid), splits
-    cpu_kernels().ensemble_stats(gaps, counts, members, target, mask, scale, *sizes)
+    cpu_kernels().ensemble_stats(gaps, counts, members, target, mask, scale, *sizes, tie_unit(target))
     return gaps.sum(1), counts.sum(1)
 
 
 def _example(device: torch.device) -> tuple[Any, ...]:
     target = ramp(device, 2, 2, 9)
-    return ramp(device, 3, 2, 2, 9), target, target > -0.9, ramp(device, 2).double()
+    members = ramp(device, 3, 2, 2, 9)
+    members[:2, ..., :3] = target[..., :3]  # ties
+    return members, target, target > -0.9, ramp(device, 2).double()
 
 
 _OP = Op("ensemble_stats", _torch, _cpu, _example)

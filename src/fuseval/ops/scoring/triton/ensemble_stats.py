@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ensemble_stats import LEVELS
+from ..ensemble_stats import LEVELS, count_widths, tie_unit
 from .blocks import norms, positions, read, scored
 
 
@@ -40,7 +40,10 @@ def gaps_kernel(
 
 
 @triton.jit
-def counts_kernel(out, members, target, mask, scale, ensemble, total, size, points, blocks, BLOCK: tl.constexpr):
+def counts_kernel(
+    out, members, target, mask, scale, ensemble, total, size, points, blocks, unit, width,
+    LEVELS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     # Each point's rank, and the narrowest central interval that covers its target; see the torch version.
     sample = (tl.program_id(0) // blocks).to(tl.int64)
     point = positions(tl.program_id(0) % blocks, BLOCK)
@@ -58,9 +61,14 @@ def counts_kernel(out, members, target, mask, scale, ensemble, total, size, poin
     low, high = tl.where(ties > 0, below, between), tl.where(ties > 0, below + ties - 1, between)
     level = tl.maximum(tl.maximum(2 * low - last, last - 2 * high), 0.0) * 100 / last - 1e-9
     inside = (ties > 0) | ((below > 0) & (below < ensemble) & (level <= 100))
-    row = out + sample * (ensemble + 103)
-    tl.atomic_add(row + below, 1, mask=keep, sem="relaxed")
-    tl.atomic_add(row + ensemble + 1 + tl.where(inside, tl.ceil(level), 101).to(tl.int32), 1, mask=keep, sem="relaxed")
+    untied = out + sample * width
+    levels = untied + ensemble + 1
+    steps = levels + LEVELS
+    share = unit // (ties.to(tl.int64) + 1)
+    tl.atomic_add(levels + tl.where(inside, tl.ceil(level), LEVELS - 1).to(tl.int32), 1, mask=keep, sem="relaxed")
+    tl.atomic_add(untied + below, 1, mask=keep & (ties == 0), sem="relaxed")
+    tl.atomic_add(steps + below, share, mask=keep & (ties > 0), sem="relaxed")
+    tl.atomic_add(steps + below + ties + 1, -share, mask=keep & (ties > 0), sem="relaxed")
 
 
 def launch(members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -69,8 +77,9 @@ def launch(members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor |
     points, blocks = target[0, 0].numel(), triton.cdiv(size, 256)
     splits = max(1, min(blocks, 2048 // (samples * ensemble)))
     gaps = target.new_zeros((samples, splits, 2, ensemble, ensemble), dtype=torch.float64)
-    counts = target.new_zeros((samples, ensemble + 1 + LEVELS), dtype=torch.int64)
+    counts = target.new_zeros((samples, sum(count_widths(ensemble))), dtype=torch.int64)
     grid = samples * splits, ensemble, triton.cdiv(ensemble, 16)
     gaps_kernel[grid](gaps, *inputs, samples, size, points, splits, ROWS=16, BLOCK=256)
-    counts_kernel[(samples * blocks,)](counts, *inputs, target.numel(), size, points, blocks, BLOCK=256)
+    sizes = target.numel(), size, points, blocks, tie_unit(target), counts.shape[1]
+    counts_kernel[(samples * blocks,)](counts, *inputs, *sizes, LEVELS=LEVELS, BLOCK=256)
     return gaps.sum(1), counts
