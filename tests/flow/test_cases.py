@@ -7,11 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from flowpde.flows import NeuralODEFlow
-from flowpde.flows.components import GaussianSource
-from flowpde.objectives import FlowMatchingObjective
-from hypothesis import given
-from hypothesis import strategies as st
+from properties import given, st
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler
 from toys import Formula, Net, echo, fields
@@ -139,6 +135,11 @@ def test_each_modules_mode_is_restored(fails):
 
 
 def test_the_objectives_own_source_is_used(device):
+    pytest.importorskip("flowpde")
+    from flowpde.flows import NeuralODEFlow
+    from flowpde.flows.components import GaussianSource
+    from flowpde.objectives import FlowMatchingObjective
+
     flow = NeuralODEFlow(Formula(lambda x, c, t: 0 * x), target_key="target", condition_key="input")
     objective = FlowMatchingObjective(flow, source=GaussianSource(3.0)).to(device)
     loader = [{"input": torch.zeros(8, 1, 2000), "target": torch.zeros(8, 1, 2000)}]

@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-import scipy.stats
-import scoringrules
 import torch
 from toys import echo
 
@@ -47,6 +45,8 @@ def test_field_metrics(device, grid):
 
 
 def test_ensemble_metrics(device):
+    stats = pytest.importorskip("scipy.stats")
+    scoringrules = pytest.importorskip("scoringrules")
     (target, *members), (y, *x) = draw(7, 9, 2, 11, device=device)
     x = np.array(x)
     spread, error = x.std(0, ddof=1).mean((1, 2)), np.sqrt(((x.mean(0) - y) ** 2).mean((1, 2)))
@@ -55,7 +55,7 @@ def test_ensemble_metrics(device):
         "crps": scoringrules.crps_ensemble(y, x, 0, estimator="fair").mean(),
         "energy_score": scoringrules.es_ensemble(y.reshape(9, -1), x.reshape(6, 9, -1), 0, estimator="fair").mean(),
         "coverage_67": ((low <= y) & (y <= high)).mean(),
-        "spearman": scipy.stats.spearmanr(spread, error).statistic,
+        "spearman": stats.spearmanr(spread, error).statistic,
         "mae": abs(x.mean(0) - y).mean(),
     }
     assert score_ensemble(members, target, list(expected), normalizer=UNITS) == pytest.approx(expected, 1e-6)
@@ -80,6 +80,8 @@ def test_a_mask_in_the_batch():
 
 
 def test_functions_as_metrics():
+    stats = pytest.importorskip("scipy.stats")
+
     def drift(prediction, target):
         return (prediction - target).mean((1, 2))
 
@@ -90,7 +92,7 @@ def test_functions_as_metrics():
         {"drift": (p - y).mean(), "whole": (p - y).mean(), "mae": abs(p - y).mean()}, 1e-5
     )
     errors = evaluator.report().standard_errors
-    assert errors["drift"] == pytest.approx(scipy.stats.sem((p - y).mean((1, 2))), 1e-5) and np.isnan(errors["whole"])
+    assert errors["drift"] == pytest.approx(stats.sem((p - y).mean((1, 2))), 1e-5) and np.isnan(errors["whole"])
 
 
 def test_differences_are_taken_before_the_mean_is_added(device):

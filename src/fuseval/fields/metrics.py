@@ -9,8 +9,10 @@ import numpy as np
 
 from ..ops.scoring.field_stats import FIXED_COLUMNS, FieldStats
 from ..report.measure import Measure, ratio, root_ratio
+from ..report.naming import named
 
 EPSILON = 1e-8  # flowpde's floor under a denominator
+TIE = 1e-12  # relative; equal means differ by less than this when their sums were rounded in another order
 
 
 def _named(columns: np.ndarray) -> FieldStats:
@@ -23,7 +25,7 @@ class Sums:
     `members` is like `all`, but of the denormalized members; it differs only under a map that is not affine.
     """
 
-    def __init__(self, columns: Mapping[str, np.ndarray], planes: slice | None = None) -> None:
+    def __init__(self, columns: Mapping[str, np.ndarray], planes: np.ndarray | None = None) -> None:
         self.columns, self.planes = columns, planes
         stats = np.ascontiguousarray((columns["field"] if planes is None else columns["field"][:, planes]).T)
         each, self.all = _named(stats), _named(np.add.reduce(stats, 1))
@@ -68,7 +70,11 @@ def _vrmse(s: Sums) -> np.ndarray:
 
 
 def _band(band: int) -> Callable[[Sums], np.ndarray]:
-    return lambda s: np.sqrt(s.columns["spectrum"][:, s.planes or slice(None), band].sum(1) / s.all.points)
+    def per_sample(s: Sums) -> np.ndarray:
+        planes = slice(None) if s.planes is None else s.planes
+        return np.sqrt(s.columns["spectrum"][:, planes, band].sum(1) / s.all.points)
+
+    return per_sample
 
 
 class FieldMetric(NamedTuple):
@@ -116,13 +122,29 @@ def _by_spread(s: Sums, formula: Callable[[np.ndarray, np.ndarray], float]) -> M
     return Measure(partial(_where_scored, formula), terms, additive=False)
 
 
+def _tied_ranks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each value of at least 0, how many are lower, and how many are equal to it, itself included."""
+    order = values.argsort()
+    ascending = values[order]
+    starts = np.append(True, np.diff(ascending) > TIE * ascending[1:])
+    run = np.empty_like(order)
+    run[order] = starts.cumsum() - 1
+    return np.flatnonzero(starts)[run], np.bincount(run)[run]
+
+
 def _spearman(spread: np.ndarray, error: np.ndarray) -> float:
-    gaps = spread.argsort(kind="stable").argsort() - error.argsort(kind="stable").argsort()
-    return 1 - 6 * np.square(gaps, dtype=float).sum() / (len(gaps) * (len(gaps) ** 2 - 1.0))
+    """The correlation of the ranks, where equal values share their mean rank. NaN if either side is constant."""
+    a, b = (lower + (equal - len(error)) / 2 for lower, equal in map(_tied_ranks, (spread, error)))
+    return (a * b).sum() / np.sqrt(np.square(a).sum() * np.square(b).sum())
 
 
 def _top_decile(spread: np.ndarray, error: np.ndarray) -> float:
-    return error[np.argsort(-spread, kind="stable")[: max(1, len(error) // 10)]].mean() / max(error.mean(), EPSILON)
+    """Samples that tie for the decile's last places share them evenly."""
+    places = max(1, len(error) // 10)
+    lower, equal = _tied_ranks(spread)
+    higher = len(error) - lower - equal
+    share = np.clip((places - higher) / equal, 0, 1)
+    return (share * error).sum() / places / max(error.mean(), EPSILON)
 
 
 # Each takes the sums and the number of members. All are pooled over the data set.
@@ -155,33 +177,11 @@ def coverage(s: Sums, name: str) -> Measure:
     return Measure(ratio, (covered, s.all.points), ideal=(coverage_level(name) or 0) / 100)
 
 
-def listed(metrics: Any) -> list[Any]:
-    metrics = getattr(metrics, "metrics", metrics)  # flowpde's EvalMetrics
-    if isinstance(metrics, list | tuple):
-        return list(metrics)
-    return [metrics] if isinstance(metrics, str | Mapping) or callable(metrics) else list(metrics)
-
-
 def resolve(metrics: Any) -> dict[str, Any]:
     """Map each name to None for a built-in metric, or to the user's function."""
-    metrics, resolved = listed(metrics), dict[str, Any]()
-    if set(map(type, metrics)) == {str} and FIELD_METRICS.keys() >= set(metrics):
-        return dict.fromkeys(metrics)
-    for metric in metrics:
-        if isinstance(metric, str):
-            if not (metric in FIELD_METRICS or metric in ENSEMBLE_METRICS or coverage_level(metric)):
-                known = ", ".join([*FIELD_METRICS, *ENSEMBLE_METRICS, "coverage_1 to coverage_99"])
-                raise ValueError(f"Unknown metric {metric!r}. Choose from {known}, or pass a function.")
-            named = {metric: None}
-        else:
-            named = (
-                dict(metric)
-                if isinstance(metric, Mapping)
-                else {getattr(metric, "__name__", type(metric).__name__): metric}
-            )
-            if not all(map(callable, named.values())):
-                raise ValueError(f"Unknown metric {metric!r}: expected a name, a function, or a dict of functions.")
-        for name, function in named.items():
-            if resolved.setdefault(name, function) is not function:
-                raise ValueError(f"two metrics are named {name!r}. Name them in a dict: {{'name': function}}.")
+    resolved = named(metrics)
+    for name, function in resolved.items():
+        if not (function is not None or name in FIELD_METRICS or name in ENSEMBLE_METRICS or coverage_level(name)):
+            known = ", ".join([*FIELD_METRICS, *ENSEMBLE_METRICS, "coverage_1 to coverage_99"])
+            raise ValueError(f"Unknown metric {name!r}. Choose from {known}, or pass a function.")
     return resolved

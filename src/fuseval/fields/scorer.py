@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..ops import ensemble_stats, field_stats
 from ..report.measure import Measure, ratio
+from .channels import Channels, TargetFields
 from .metrics import ENSEMBLE_METRICS, FIELD_METRICS, Sums, coverage, coverage_level, resolve
 from .spectrum import band_sums
 from .units import Units, units_of
@@ -21,14 +22,16 @@ class Scorer:
         self,
         metrics: Any,
         normalizer: Any,
-        fields: Sequence[str] | None,
+        fields: TargetFields,
         denormalize: Callable[[Tensor], Tensor] | None,
         target_normalized: bool,
         spacing: float | Sequence[float] | None,
         bands: Sequence[float],
     ) -> None:
-        self.metrics, self.fields = resolve(metrics), [fields] if isinstance(fields, str) else list(fields or ())
-        self.units, self.target_normalized = units_of(normalizer, self.fields, denormalize), target_normalized
+        self.metrics = resolve(metrics)
+        self.channels = Channels(fields)
+        self.units = units_of(normalizer, self.channels, denormalize)
+        self.target_normalized = target_normalized
         self.spacing, self.bands = spacing, tuple(bands)
         self.needs, self.of_ensemble, self.functions = set(), [], {}
         for name, function in self.metrics.items():
@@ -57,9 +60,8 @@ class Scorer:
     def _planes(self, target: Tensor) -> tuple[int, ...]:
         """The target's shape as the kernels take it: `(B, planes, ...)`, with the grid's axes last."""
         samples, channels, *grid = target.shape if target.dim() > 1 else (len(target), 1)
-        planes = len(self.fields) or 1
-        if channels % planes:
-            raise ValueError(f"Cannot split {channels} channels evenly across the {planes} fields {self.fields}.")
+        planes = len(self.channels.parts) or 1
+        self.channels.check(channels)
         if not target.numel():
             raise ValueError(f"the target has shape {tuple(target.shape)}, so there is nothing to score.")
         self.units.check(channels)
@@ -99,7 +101,7 @@ class Scorer:
             pair = units.physical(prediction.mean(0)), units.physical(target)
             for name, function in self.functions.items():
                 with torch.no_grad():
-                    value = function(*(v.clone() for v in pair), **{} if mask is None else {"mask": mask})
+                    value = function(*(v.clone() for v in pair), **{} if mask is None else {"mask": mask.clone()})
                 columns |= _user_column(name, value, len(target))
         return columns
 
@@ -150,18 +152,6 @@ def weighted_mean(products: np.ndarray, weights: np.ndarray) -> float:
 
 def on_host(columns: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     return {name: column.numpy(force=not column.is_cpu or column.requires_grad) for name, column in columns.items()}
-
-
-def broadcast_mask(mask: Tensor, target: Tensor) -> Tensor:
-    """A mask may leave out the channel axis, or be the grid alone, or have size 1 along any axis."""
-    mask = mask[None] if mask.dim() and mask.shape == target.shape[2:] else mask
-    full = mask[:, None] if mask.dim() == target.dim() - 1 > 0 else mask
-    if full.dim() != target.dim() or any(m not in (1, n) for m, n in zip(full.shape, target.shape, strict=False)):
-        raise ValueError(
-            f"the mask has shape {tuple(mask.shape)}; for a target of shape {tuple(target.shape)} expected the same, "
-            "the same without channels, or the grid alone. Any axis may have size 1."
-        )
-    return (full != 0).expand(target.shape)
 
 
 def _user_column(name: str, value: Any, samples: int) -> dict[str, Tensor]:

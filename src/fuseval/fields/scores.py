@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .channels import TargetFields
+from .masks import broadcast_mask
 from .metrics import DEFAULT_ENSEMBLE_METRICS, DEFAULT_FIELD_METRICS, Sums
-from .scorer import Scorer, broadcast_mask, on_host
+from .scorer import Scorer, on_host
 
 
 def score_fields(
@@ -17,7 +19,7 @@ def score_fields(
     metrics: Any = None,
     *,
     normalizer: Any = None,
-    target_fields: Sequence[str] | None = None,
+    target_fields: TargetFields = None,
     denormalize: Callable[[Tensor], Tensor] | None = None,
     target_normalized: bool = True,
     mask: Tensor | None = None,
@@ -26,7 +28,7 @@ def score_fields(
 ) -> dict[str, float]:
     """Score `(B, C, *grid)` predictions in physical units; by default with flowpde's five metrics.
 
-    The keywords are those of `FlowEvaluator`. `mask` is nonzero at the points to score.
+    The keywords are those of `FlowEvaluator`. `mask` is True or 1 at the points to score.
     """
     prediction, target = torch.as_tensor(prediction), torch.as_tensor(target)
     if prediction.shape != target.shape or not target.dim():
@@ -42,7 +44,7 @@ def score_ensemble(
     metrics: Any = None,
     *,
     normalizer: Any = None,
-    target_fields: Sequence[str] | None = None,
+    target_fields: TargetFields = None,
     denormalize: Callable[[Tensor], Tensor] | None = None,
     target_normalized: bool = True,
     mask: Tensor | None = None,
@@ -68,6 +70,6 @@ def score_ensemble(
 def _score(scorer: Scorer, members: Tensor, target: Tensor, mask: Tensor | None) -> dict[str, float]:
     size = members.shape[0]
     scorer.check_members(size)
-    mask = mask if mask is None else broadcast_mask(torch.as_tensor(mask, device=target.device), target)
+    mask = mask if mask is None else broadcast_mask(mask, target)
     columns = on_host(scorer.measure(members, target, mask))
     return {name: measure.value() for name, measure in scorer.measures(Sums(columns), size).items()}

@@ -85,19 +85,11 @@ def summarise(shares: Sequence[Share], scorer: Scorer, members: int, average: st
         values["sample_spread"] = measures["sample_spread"].value()
 
     report = Report(values, measures, columns["index"])
-    planes = columns["field"].shape[1]
-    names = scorer.fields or [f"channel {plane}" for plane in range(planes)] * (planes <= MOST_PLANES)
-    if len(names) > 1:
-        width = planes // len(names)
-        parts = (
-            scorer.measures(Sums(columns, slice(i * width, (i + 1) * width)), members, weights)
-            for i in range(len(names))
-        )
-        report.breakdowns["field"] = {
-            n: {m: v.value() for m, v in part.items()} for n, part in zip(names, parts, strict=True)
-        }
+    for name, planes in _planes_by_field(scorer.channels.parts, columns["field"].shape[1]).items():
+        own = scorer.measures(Sums(columns, planes), members, weights)
+        report.breakdowns.setdefault("field", {})[name] = {metric: measure.value() for metric, measure in own.items()}
     if pooled:
-        points = pooled["ranks"].sum() + 0 * columns["l1_error"].sum()  # the zero carries a NaN over
+        points = sums.all.points.sum() + 0 * columns["l1_error"].sum()  # the zero carries a NaN over
         report.calibration["rank_histogram"] = (pooled["ranks"] / points).tolist()
         report.calibration |= {
             "nominal": [i / 10 for i in range(1, 10)],
@@ -105,3 +97,13 @@ def summarise(shares: Sequence[Share], scorer: Scorer, members: int, average: st
         }
     report.fields = on_host(worst_of([worst for _, worst in shares], keep_worst))
     return report
+
+
+def _planes_by_field(parts: Sequence[str], planes: int) -> dict[str, np.ndarray]:
+    """Each field's planes, or nothing if there is only one field. Without names, each of a few channels is a field."""
+    if not parts and planes <= MOST_PLANES:
+        parts = [f"channel {plane}" for plane in range(planes)]
+    if len(set(parts)) < 2:
+        return {}
+    owners = np.repeat(parts, planes // len(parts))
+    return {name: np.flatnonzero(owners == name) for name in dict.fromkeys(parts)}

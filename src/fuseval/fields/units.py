@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,13 @@ from torch import Tensor
 from ..engine.source import delivered
 from ..ops import denormalize
 from ..ops.fallback import float64_home
+from .channels import Channels
 from .stock import is_stock
 
 
 @dataclass(frozen=True)
 class Units:
-    """An affine map with a scale and a shift per field, which the kernels apply as they read; or any function."""
+    """An affine map with a scale and a shift per part of the channels, which the kernels apply; or any function."""
 
     scale: tuple[float, ...] = ()
     shift: tuple[float, ...] = ()
@@ -55,25 +56,25 @@ def _maps(
     return both[0], both[1]
 
 
-def units_of(normalizer: Any, fields: Sequence[str] | None, function: Callable[[Tensor], Tensor] | None) -> Units:
+def units_of(normalizer: Any, channels: Channels, function: Callable[[Tensor], Tensor] | None) -> Units:
     """Read any of the forms that `normalizer=` and `denormalize=` take."""
     if normalizer is None:
         return Units(function=function)
     if function is not None:
         raise ValueError("pass either normalizer= or denormalize=, not both.")
     if hasattr(normalizer, "denormalize_channels"):
-        if not fields:
+        if not channels.parts:
             raise ValueError(
                 "target_fields is required with this normalizer: name the target's fields in channel order."
             )
         if not is_stock(normalizer, "FieldNormalizer", "denormalize", "denormalize_channels"):
-            return Units(function=functools.partial(normalizer.denormalize_channels, fields))
-        if unknown := [name for name in fields if name not in normalizer.stats]:
+            return Units(function=functools.partial(_by_field, normalizer.denormalize_channels, channels))
+        if unknown := [name for name in dict.fromkeys(channels.parts) if name not in normalizer.stats]:
             known = ", ".join(map(repr, normalizer.stats))
             warnings.warn(
                 f"the normalizer knows {known}, so it leaves {', '.join(map(repr, unknown))} as it is.", stacklevel=4
             )
-        stats = [normalizer.stats.get(name, {"std": 1.0, "mean": 0.0}) for name in fields]
+        stats = [normalizer.stats.get(name, {"std": 1.0, "mean": 0.0}) for name in channels.parts]
         return Units(tuple(s["std"] for s in stats), tuple(s["mean"] for s in stats))
     for name in ("inverse_transform", "denormalize", "unnormalize", "decode"):  # it may do more than mean and std say
         if callable(inverse := getattr(normalizer, name, None)):
@@ -88,6 +89,14 @@ def units_of(normalizer: Any, fields: Sequence[str] | None, function: Callable[[
         f"normalizer is a {type(normalizer).__name__}; expected flowpde's FieldNormalizer, per-channel mean and std, "
         "or an object with inverse_transform. Pass a function that maps back to physical units as denormalize=."
     )
+
+
+def _by_field(denormalize_channels: Callable[[list[str], Tensor], Tensor], channels: Channels, x: Tensor) -> Tensor:
+    """`denormalize_channels` splits its channels evenly, so fields of unequal widths are handed to it one by one."""
+    if len(set(channels.counts.values())) < 2:
+        return denormalize_channels(channels.parts, x)
+    fields = zip(channels.counts, x.split(list(channels.counts.values()), 1), strict=True)
+    return torch.cat([denormalize_channels([name], field) for name, field in fields], 1)
 
 
 def _per_channel(mean: Any, std: Any) -> Units:

@@ -21,10 +21,13 @@ from ..engine.job import Outputs
 from ..engine.ranks import Ranks
 from ..engine.source import Batch, delivered
 from ..fields.batches import Key, unpack
-from ..fields.metrics import listed, resolve
-from ..fields.scorer import Scorer, broadcast_mask
+from ..fields.channels import TargetFields, checked_fields
+from ..fields.masks import broadcast_mask
+from ..fields.metrics import resolve
+from ..fields.scorer import Scorer
 from ..fields.tally import Share, Tally, Truth, summarise
 from ..report import Sweep
+from ..report.naming import listed
 from .job import Draws, Sampling
 from .noise import Noise
 from .solvers import TABLES, check_steps
@@ -51,7 +54,7 @@ class FlowEvaluator(Evaluator):
         noise: "batch" draws flowpde's noise; "sample" seeds by sample, so the batch size stops mattering.
         times: the solver's time grid, rising or falling, in place of `n_steps` steps from 0 to 1.
         prepare: a function from a batch to `(condition, target)`, in place of the two keys.
-        mask_key: where a batch holds a mask that is nonzero at the points to score.
+        mask_key: where a batch holds a mask that is True or 1 at the points to score.
         denormalize: a function back to physical units, in place of `normalizer`.
         target_normalized: False if the loader's targets are already in physical units.
         spacing: of the grid, for `h1_physical`; by default that of a unit domain.
@@ -71,7 +74,7 @@ class FlowEvaluator(Evaluator):
         solver: str = "euler",
         max_batches: int | None = None,
         normalizer: Any = None,
-        target_fields: Sequence[str] | None = None,
+        target_fields: TargetFields = None,
         metrics: Any = None,
         seed: int = 0,
         ensemble_size: int = 1,
@@ -103,7 +106,7 @@ class FlowEvaluator(Evaluator):
         self.mask_key, self.prepare = mask_key, prepare
         self.n_steps, self.solver, self.times, self.solver_kwargs = n_steps, solver, times, solver_kwargs
         self.normalizer, self.denormalize, self.target_normalized = normalizer, denormalize, target_normalized
-        self.target_fields = [target_fields] if isinstance(target_fields, str) else list(target_fields or ()) or None
+        self.target_fields = checked_fields(target_fields)
         self.metrics = MetricList(listed(metrics or ["rel_l2"]))
         self.average, self.spacing, self.bands, self.keep_worst = average, spacing, bands, keep_worst
         self.seed, self.noise = seed, noise
