@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,35 +49,65 @@ def rebuilt(template: Any, fields: Mapping[str, Any]) -> Any:
     return batch
 
 
+def as_tensor(name: str, value: Any, atom_axes: int | None = None) -> Tensor:
+    """A tensor as it is; a number, an array or a list as float64, with NaN for None.
+
+    Values per atom have `atom_axes` axes. A list may also hold them structure by structure.
+    """
+    if isinstance(value, Tensor):
+        return value
+    try:
+        if isinstance(value, list | tuple) and value:
+            ragged = atom_axes is not None and np.ndim(value[0]) >= atom_axes
+            if isinstance(value[0], Tensor):
+                return (torch.cat if ragged else torch.stack)(list(value)).double()
+            value = np.concatenate(value) if ragged else value
+        return torch.from_numpy(np.array(value, dtype=np.float64, order="C"))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"{name} is a {type(value).__name__} that does not make an array of numbers ({error}). Pass a tensor."
+        ) from error
+
+
 def complete(fields: dict[str, Any], convention: Convention, model: Any = None) -> None:
-    """Derive what scoring needs, where the batch does not hold it under a key of its own."""
+    """Derive what scoring needs, where the batch does not hold it as a tensor under a key of its own."""
+    device = next((value.device for value in fields.values() if isinstance(value, Tensor)), None)
     for key in convention.nested_weights:
         outer, inner = key.split(".")
         if inner in fields.get(outer, ()):
-            fields[OURS + key] = torch.as_tensor(fields[outer][inner])
+            fields[OURS + key] = as_tensor(key, fields[outer][inner])
+    for ours, keys in (("owner", convention.owner), ("counts", convention.counts), ("numbers", convention.numbers)):
+        if not callable(keys) and (name := find(fields, keys)) and not isinstance(fields[name], Tensor):
+            fields[OURS + ours] = as_tensor(name, fields[name], 1).reshape(-1).to(device, torch.int64)
     if callable(convention.numbers) and model is not None:
         fields[OURS + "numbers"] = convention.numbers(fields, model)
 
-    owner, counts = owner_of(fields, convention), counts_of(fields, convention)
+    owner = owner_of(fields, convention)
+    counts = counts_of(fields, convention)
     if counts is None:
-        energy = fields.get(convention.labels.get("energy", "energy"))
-        if "ptr" in fields:
-            counts = fields["ptr"].diff()
-        elif owner is not None:
-            structures = energy.numel() if isinstance(energy, Tensor) else int(owner.max()) + 1
-            counts = owner.new_zeros(structures).index_add_(0, owner, torch.ones_like(owner))
-        elif (key := find(fields, tuple(convention.per_atom))) and (
-            energy is None or torch.as_tensor(energy).numel() == 1
-        ):
-            counts = torch.tensor([len(fields[key])], device=fields[key].device)
-        else:
-            raise KeyError(
-                f"the batch does not say which atoms form a structure: expected {convention.owner!r} or one of "
-                f"{convention.counts}; it has {', '.join(map(repr, fields))}. Pass convention=."
-            )
-        fields[OURS + "counts"] = counts
+        counts = fields[OURS + "counts"] = _counted(fields, convention, owner, device)
     if owner is None:
         fields[OURS + "owner"] = torch.repeat_interleave(counts)
+
+
+def _counted(
+    fields: Mapping[str, Any], convention: Convention, owner: Tensor | None, device: torch.device | None
+) -> Tensor:
+    """Each structure's number of atoms, for a batch that does not state it."""
+    if "ptr" in fields:
+        ptr = fields["ptr"]
+        return (ptr if isinstance(ptr, Tensor) else as_tensor("ptr", ptr).to(device, torch.int64)).diff()
+    label = convention.labels.get("energy", "energy")
+    energies = as_tensor(label, fields[label]).numel() if label in fields else None
+    if owner is not None:
+        structures = int(owner.max()) + 1 if energies is None else energies
+        return owner.new_zeros(structures).index_add_(0, owner, torch.ones_like(owner))
+    if (key := find(fields, tuple(convention.per_atom))) and energies in (None, 1):
+        return torch.tensor([len(fields[key])], device=device)
+    raise KeyError(
+        f"the batch does not say which atoms form a structure: expected {convention.owner!r} or one of "
+        f"{convention.counts}; it has {', '.join(map(repr, fields))}. Pass convention=."
+    )
 
 
 def _indices(fields: Mapping[str, Any], keys: Any, ours: str) -> Any:

@@ -1,6 +1,6 @@
 """Validation of an interatomic potential from running sums."""
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from ..engine.evaluator import Evaluator
 from .conventions import Convention, convention_of, target_list
 from .e0 import e0_table
 from .job import Prediction
-from .metrics import metrics_by_target
+from .metrics import NamedMetric, is_by_target, metrics_by_target
 from .summary import summarise
 from .tally import Tally
 from .traversal import Loaded, traverse
@@ -25,7 +25,7 @@ class AtomisticEvaluator(Evaluator):
     Args:
         model: returns a dict of predictions for a batch.
         loader: gives batches of xnn, MACE, NequIP or SevenNet, or dicts of tensors.
-        metrics: names for all targets, or a dict of names by target.
+        metrics: names and functions `(prediction, label)` for all targets, or a dict of them by target.
         atomic_energies: a table from `build_e0_lookup`, a dict, or "average"; subtracted from both energies.
         energy_per_atom: divide energies by the number of atoms.
         device: where the batches go; by default where the model is.
@@ -42,7 +42,7 @@ class AtomisticEvaluator(Evaluator):
         model: Any,
         loader: Iterable[Any],
         targets: Sequence[str] = ("energy", "forces"),
-        metrics: Sequence[str] | Mapping[str, Sequence[str]] = ("mae", "rmse"),
+        metrics: Any = ("mae", "rmse"),
         atomic_energies: Any = None,
         energy_per_atom: bool = True,
         *,
@@ -89,10 +89,10 @@ class AtomisticEvaluator(Evaluator):
     def __repr__(self) -> str:
         return f"AtomisticEvaluator(targets={target_list(self.targets)}, metrics={self.metrics})"
 
-    def _metrics(self) -> dict[str, list[str]]:
+    def _metrics(self) -> dict[str, list[NamedMetric]]:
         """Check the attributes, and return each target's metrics."""
         convention_of(self.convention, {})
-        if isinstance(self.metrics, Mapping):
+        if is_by_target(self.metrics):
             target_list(list(self.metrics))
         metrics = {t: names for t, names in metrics_by_target(self.metrics, target_list(self.targets)).items() if names}
         if not metrics:

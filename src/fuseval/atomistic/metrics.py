@@ -1,8 +1,9 @@
 """The error metrics: formulas over the kernel's sums, or functions of all the pairs."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..ops import error_stats
 from ..ops.scoring.error_stats import ErrorStats
 from ..report.measure import Measure, ratio, root_ratio
+from ..report.naming import named
 from .conventions import TARGETS
 from .pairs import scored
 
@@ -106,39 +108,59 @@ def available_metrics() -> list[str]:
     return sorted(_REGISTERED.keys() | _BUILT_IN.keys())
 
 
-def formula_name(name: str) -> str | None:
+class NamedMetric(NamedTuple):
+    """A metric under the name that it is reported by."""
+
+    name: str
+    function: Metric
+
+    def value(self, prediction: Tensor, label: Tensor) -> float:
+        result: Any = self.function(prediction.clone(), label.clone())  # it may work in place
+        if result is None or math.prod(getattr(result, "shape", ())) != 1:
+            found = "None" if result is None else f"shape {tuple(result.shape)}"
+            raise ValueError(f"metric {self.name!r} returned {found}; expected one number for all the pairs.")
+        return float(result)
+
+
+def formula_name(metric: NamedMetric) -> str | None:
     """The metric's key in `FORMULAS`; None if it needs all the pairs."""
-    key = name.lower()
-    return key if key in FORMULAS and get_metric(name) is _BUILT_IN[key] else None
+    key = metric.name.lower()
+    return key if key in FORMULAS and metric.function is _BUILT_IN[key] else None
 
 
-def metrics_by_target(
-    metrics: Mapping[str, Sequence[str]] | Sequence[str], targets: Iterable[str]
-) -> dict[str, list[str]]:
-    """A list applies to every target, but its vector metrics only to forces and dipoles."""
+def is_by_target(metrics: Any, targets: Collection[str] = ()) -> bool:
+    """Whether `metrics` is a dict by target, rather than one that names functions."""
+    if not isinstance(metrics, Mapping):
+        return False
+    return any(key in TARGETS or key in targets or not callable(value) for key, value in metrics.items())
+
+
+def metrics_by_target(metrics: Any, targets: Collection[str]) -> dict[str, list[NamedMetric]]:
+    """Metrics that are not given by target apply to every one, but those of vectors only to forces and dipoles."""
     out = {}
+    by_target = is_by_target(metrics, targets)
     for target in targets:
-        names = metrics.get(target, ()) if isinstance(metrics, Mapping) else metrics
-        names = [names] if isinstance(names, str) else list(names)
-        for name in names:
-            get_metric(name)
+        functions = named(metrics.get(target, ()) if by_target else metrics)
+        chosen = [NamedMetric(name, get_metric(name) if own is None else own) for name, own in functions.items()]
         if target in TARGETS and TARGETS[target].width != 3:
-            unfit = [name for name in names if formula_name(name) in OF_VECTORS]
-            if unfit and isinstance(metrics, Mapping):
-                raise ValueError(f"{unfit[0]} compares vectors, which {target} is not.")
-            names = [name for name in names if name not in unfit]
-        out[target] = names
+            unfit = [metric for metric in chosen if formula_name(metric) in OF_VECTORS]
+            if unfit and by_target:
+                raise ValueError(f"{unfit[0].name} compares vectors, which {target} is not.")
+            chosen = [metric for metric in chosen if metric not in unfit]
+        out[target] = chosen
     return out
 
 
-def score(
-    pairs: Mapping[str, tuple[Tensor, Tensor]], metrics: Mapping[str, Sequence[str]] | Sequence[str]
-) -> dict[str, float]:
-    """Reduce pairs to `{"<target>_<metric>": value}`. `metrics` is a list for all targets, or a dict by target."""
+def score(pairs: Mapping[str, tuple[Tensor, Tensor]], metrics: Any) -> dict[str, float]:
+    """Reduce pairs to `{"<target>_<metric>": value}`.
+
+    `metrics` holds names, functions `(prediction, label) -> float` and dicts of functions by name. It is a list for
+    all targets, or a dict of lists by target.
+    """
     out = {}
-    for target, names in metrics_by_target(metrics, pairs).items():
-        keys = {name: formula_name(name) for name in names}
-        sums = _by_formulas([key for key in keys.values() if key], *pairs[target]) if any(keys.values()) else {}
-        for name, key in keys.items():
-            out[f"{target}_{name}"] = sums[key] if key else get_metric(name)(*scored(*pairs[target]))
+    for target, chosen in metrics_by_target(metrics, pairs).items():
+        keys = list(map(formula_name, chosen))
+        sums = _by_formulas([key for key in keys if key], *pairs[target]) if any(keys) else {}
+        for metric, key in zip(chosen, keys, strict=True):
+            out[f"{target}_{metric.name}"] = sums[key] if key else metric.value(*scored(*pairs[target]))
     return out

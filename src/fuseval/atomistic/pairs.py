@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ops import atomization
 from ..ops.fallback import float64_home
-from .batches import OURS, complete, counts_of, fields_of, numbers_of, owner_of
+from .batches import OURS, as_tensor, complete, counts_of, fields_of, numbers_of, owner_of
 from .conventions import TARGETS, Convention, convention_of, find, target_list
 from .e0 import e0_table, require_e0
 
@@ -36,9 +36,15 @@ def scored(prediction: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
     return prediction, label
 
 
-def _rows(what: str, value: Any, target: str, rows: int, convention: Convention) -> Tensor:
+def _beside(like: Tensor, name: str, value: Any, atom_axes: int | None = None) -> Tensor:
+    """A tensor as it is. A list or an array has not moved with its batch, so it goes to the device of `like`."""
+    if isinstance(value, Tensor):
+        return value
+    return as_tensor(name, value, atom_axes).to(like.device, torch.float32 if like.is_mps else torch.float64)
+
+
+def _rows(what: str, value: Tensor, target: str, rows: int, convention: Convention) -> Tensor:
     """`value` as `(rows, width)`, with a stress in nine components and ASE's sign. Nothing is broadcast."""
-    value = value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=torch.float64)
     value = value.detach() if value.requires_grad else value
     width, shape = TARGETS[target].width, value.shape
     voigt = width == 9 and value.numel() == 6 * rows > 0
@@ -65,13 +71,17 @@ def _read(
     convention: Convention,
 ) -> Tensor | None:
     """A target's values from the labels or the outputs; virials from the stress if there are none."""
-    rows = (owner_of if TARGETS[target].per_atom else counts_of)(fields, convention).shape[0]
-    value = source.get(keys.get(target, target))
-    if value is not None and (rows == 0 or not isinstance(value, Tensor) or value.numel()):
-        return _rows(what, value, target, rows, convention)
+    per_atom, width, _ = TARGETS[target]
+    index = (owner_of if per_atom else counts_of)(fields, convention)
+    rows = index.shape[0]
+    if (value := source.get(keys.get(target, target))) is not None:
+        atom_axes = 1 if width == 1 else 2
+        value = _beside(index, f"the {what} {target}", value, atom_axes if per_atom else None)
+        if rows == 0 or value.numel():
+            return _rows(what, value, target, rows, convention)
     if target == "virials" and (cell := find(fields, convention.cell)):
         stress = _read(what, source, keys, "stress", fields, convention)
-        cells = fields[cell].detach().reshape(rows, -1)
+        cells = _beside(index, cell, fields[cell]).detach().reshape(rows, -1)
         if cells.shape[1] == 9:
             a, b, c = cells.split(3, 1)
             cells = (a * torch.linalg.cross(b, c)).sum(1, keepdim=True)
@@ -95,10 +105,12 @@ def predictions(
 def _keep(fields: Mapping[str, Any], convention: Convention, label: str) -> Tensor | None:
     """The rows that no mask or zero weight rules out."""
 
-    def nonzero(keys: Sequence[str], rows: int, keep: Tensor | None) -> Tensor | None:
+    def nonzero(keys: Sequence[str], index: Tensor, keep: Tensor | None, per_atom: bool) -> Tensor | None:
+        rows = index.shape[0]
         for key in keys:
             if (weight := fields.get(key, fields.get(OURS + key))) is not None:
-                weight = torch.as_tensor(weight)
+                by_structure = per_atom and isinstance(weight, list | tuple) and len(weight) != rows
+                weight = _beside(index, key, weight, 1 if by_structure else None)
                 if weight.shape[:1].numel() != rows:
                     raise ValueError(f"{key} has shape {tuple(weight.shape)}; expected {rows} rows.")
                 some = weight != 0 if weight.dim() == 1 else (weight != 0).reshape(rows, -1).any(1)
@@ -107,10 +119,10 @@ def _keep(fields: Mapping[str, Any], convention: Convention, label: str) -> Tens
 
     if label == "virials" and convention.labels.get(label, label) not in fields:
         label = "stress"
-    keep = nonzero(convention.weights.get(label, ()), counts_of(fields, convention).shape[0], None)
+    keep = nonzero(convention.weights.get(label, ()), counts_of(fields, convention), None, False)
     if TARGETS[label].per_atom:
         owner = owner_of(fields, convention)
-        keep = nonzero(convention.atom_weights.get(label, ()), owner.shape[0], None if keep is None else keep[owner])
+        keep = nonzero(convention.atom_weights.get(label, ()), owner, None if keep is None else keep[owner], True)
     return keep
 
 

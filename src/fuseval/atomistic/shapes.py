@@ -55,7 +55,8 @@ def shape_of(fields: dict[str, Any], convention: Convention) -> Shape | str:
     kinds, lengths = {}, {"structure": len(atoms), "atom": len(owners), "edge": int(edges.sum())}
     known = _known_kinds(convention)
     for name, value in fields.items():
-        if isinstance(value, (*CONSTANTS, Mapping)):
+        of_one_structure = name in known and isinstance(value, int | float) and not isinstance(value, bool)
+        if isinstance(value, (*CONSTANTS, Mapping)) and not of_one_structure:
             continue
         if not ((isinstance(value, Tensor) and value.dim()) or isinstance(value, list)):
             return f"{name!r} of the batch has no rows to cut"

@@ -93,7 +93,10 @@ class Structures:
         for name, kind in self.shape.kinds.items():
             if kind in FROM_ATOMS:
                 like = self.fields[name]
-                fields[name] = _like(FROM_ATOMS[kind](atoms), like).view(-1, *like.shape[1:])
+                values = FROM_ATOMS[kind](atoms)
+                fields[name] = (
+                    values.tolist() if isinstance(like, list) else _like(values, like).view(-1, *like.shape[1:])
+                )
         fields |= {name: Withheld() for name, value in self.fields.items() if isinstance(value, Mapping)}
         return Structures(
             self.template, self.fields | fields, self.convention, cut=Shape(atoms, edges, self.shape.kinds)

@@ -14,7 +14,7 @@ from ..report import Measure, Report
 from .conventions import TARGETS
 from .e0 import compositions
 from .elements import SYMBOLS
-from .metrics import FORMULAS, formula_name, get_metric
+from .metrics import FORMULAS, NamedMetric, formula_name
 from .pairs import scored
 from .tally import Totals
 
@@ -26,7 +26,7 @@ def _constant(value: float, _: np.ndarray) -> float:
 @np.errstate(all="ignore")
 def summarise(
     totals: Totals,
-    metrics: Mapping[str, Sequence[str]],
+    metrics: Mapping[str, Sequence[NamedMetric]],
     groups: Any,
     per_atom: bool,
     fit_residual: bool,
@@ -37,7 +37,7 @@ def summarise(
     members = _members(groups, totals, report.indices)
     by_group: dict[str, dict[str, float]] = {name: {} for name in members}
     by_element: dict[int, dict[str, float]] = {}
-    for target, names in metrics.items():
+    for target, chosen in metrics.items():
         sums, pairs = totals.sums(target), totals.pairs(target)
         if not sums[:, 0].any():
             raise ValueError(
@@ -59,8 +59,9 @@ def summarise(
         elements = totals.columns.get(f"{target}/elements")
         each = None if elements is None else ErrorStats(*merged(elements).numpy().T)
 
-        for name in names:
-            key, formula = f"{target}_{name}", formula_name(name)
+        for metric in chosen:
+            key = f"{target}_{metric.name}"
+            formula = formula_name(metric)
             if formula:
                 measure = FORMULAS[formula](stats)
                 for group, where in present.items():
@@ -70,12 +71,10 @@ def summarise(
                         by_element.setdefault(z, {})[key] = FORMULAS[formula](each).value(slice(z, z + 1))
             else:
                 assert flat
-                measure = Measure(
-                    functools.partial(_constant, float(get_metric(name)(*flat))), [stats.components], False
-                )
+                measure = Measure(functools.partial(_constant, metric.value(*flat)), [stats.components], False)
                 for group, where in present.items():
                     picks = torch.from_numpy(_spans(stats.components.astype(np.int64), where))
-                    by_group[group][key] = float(get_metric(name)(flat[0][picks], flat[1][picks]))
+                    by_group[group][key] = metric.value(flat[0][picks], flat[1][picks])
             report.measures[key], report.metrics[key] = measure, measure.value()
 
     report.metrics |= {f"{group}/{key}": value for group, values in by_group.items() for key, value in values.items()}

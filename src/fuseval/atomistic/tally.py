@@ -17,7 +17,7 @@ from .batches import counts_of, numbers_of, owner_of
 from .conventions import TARGETS
 from .e0 import require_e0
 from .elements import SYMBOLS
-from .metrics import OF_VECTORS, formula_name
+from .metrics import OF_VECTORS, NamedMetric, formula_name
 from .pairs import Pair, paired
 from .structures import Structures
 
@@ -51,7 +51,7 @@ class Tally:
     @classmethod
     def for_metrics(
         cls,
-        metrics: Mapping[str, Sequence[str]],
+        metrics: Mapping[str, Sequence[NamedMetric]],
         table: Tensor | None,
         per_atom: bool,
         fit_residual: bool,
