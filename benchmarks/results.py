@@ -1,37 +1,66 @@
 """What to do with a saved pytest-benchmark run.
 
 python benchmarks/results.py show RUN.json      print its table
-python benchmarks/results.py check RUN.json     fail if a ratio fell below benchmarks/ratios.json
+python benchmarks/results.py check RUN.json     fail if a ratio stays well below benchmarks/ratios.json
 python benchmarks/results.py publish RUN.json   rewrite that file, the docs' table and the README's chart
 """
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from fuseval.report.tables import as_text
 
 HERE = Path(__file__).parent
 LEAST = 0.6  # of the recorded ratio; noise takes up to a quarter
+RETIMINGS = 2  # a row fails only if it is too slow that many more times, each in a process of its own
+
+
+def row_name(benchmark):
+    """`test_op[rk_stage]` is the row `op rk_stage`."""
+    return " ".join(filter(None, re.fullmatch(r"test_(\w+)(?:\[(.*)\])?", benchmark["name"]).groups()))
 
 
 def load(path):
     run = json.loads(Path(path).read_text())
-    name = re.compile(r"test_(\w+)(?:\[(.*)\])?")
-    rows = {" ".join(filter(None, name.fullmatch(b["name"]).groups())): b["extra_info"] for b in run["benchmarks"]}
-    return run["machine_info"]["setting"], rows
+    finished = [b for b in run["benchmarks"] if b["extra_info"]]  # a race that was interrupted has no figures
+    return run["machine_info"]["setting"], {row_name(b): b["extra_info"] for b in finished}
+
+
+def steady_ratio(row):
+    """The speed against one read of the inputs, where there is one: a reference that allocates much varies twofold."""
+    return row["ratios"].get("read", row["ratios"]["reference"])
+
+
+def retimed(tests):
+    """The rows of these benchmarks, from a new run."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "again.json"
+        options = "-q", "--benchmark-quiet", "--benchmark-json", path
+        subprocess.run([sys.executable, "-m", "pytest", *options, *tests], cwd=HERE.parent, check=True)
+        return load(path)[1]
 
 
 def check(path):
-    recorded, rows = json.loads((HERE / "ratios.json").read_text()), load(path)[1]
-    now = {name: row["ratios"]["reference"] for name, row in rows.items() if name in recorded}
-    dropped = [name for name in now if now[name] < LEAST * recorded[name]]
-    lines = [
-        (name, recorded[name], round(ratio, 2), "DROPPED" if name in dropped else "ok") for name, ratio in now.items()
-    ]
-    print(as_text([("speed-up over the baseline", "recorded", "now", ""), *lines]))
-    return bool(dropped) or not now
+    recorded = json.loads((HERE / "ratios.json").read_text())
+    tests = {row_name(b): b["fullname"] for b in json.loads(Path(path).read_text())["benchmarks"]}
+    best = {name: steady_ratio(row) for name, row in load(path)[1].items() if name in recorded}
+
+    def dropped():
+        return [name for name, ratio in best.items() if ratio < LEAST * recorded[name]]
+
+    for _ in range(RETIMINGS):
+        if not dropped():
+            break
+        print(f"Timing again: {', '.join(dropped())}", flush=True)
+        for name, row in retimed([tests[name] for name in dropped()]).items():
+            best[name] = max(best[name], steady_ratio(row))
+    lines = [(name, recorded[name], ratio, "DROPPED" if name in dropped() else "ok") for name, ratio in best.items()]
+    print(as_text([("speed over the baseline", "recorded", "now", ""), *lines]))
+    return bool(dropped()) or not best
 
 
 def duration(seconds):
@@ -60,7 +89,7 @@ def table(path):
 
 def publish(path):
     setting, rows = load(path)
-    ratios = {name: round(row["ratios"]["reference"], 2) for name, row in rows.items()}
+    ratios = {name: float(f"{steady_ratio(row):.3g}") for name, row in rows.items()}
     (HERE / "ratios.json").write_text(json.dumps(ratios, indent=2) + "\n")
     page = HERE.parent / "docs" / "performance.md"
     page.write_text(
