@@ -23,6 +23,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 .venv/.installed: requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The pinned packages need Python 3.11 or newer: pass PYTHON=.")'
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q $$(grep '^torch==' $<)
 	.venv/bin/pip install -q -r $<
@@ -40,7 +41,7 @@ bench-publish: $(READY)
 	$(BIN)/python benchmarks/results.py publish $(RUN)
 
 bench-check: $(READY)
-	$(BIN)/python -m pytest -q benchmarks -m 'not wide' -k '$(QUICK) and not (command or denormalize)' --seconds 1.5 --benchmark-quiet \
+	$(BIN)/python -m pytest -q benchmarks -m 'not wide' -k '$(QUICK) and not command' --seconds 1.5 --benchmark-quiet \
 		--benchmark-json build/check.json
 	$(BIN)/python benchmarks/results.py check build/check.json
 
@@ -55,12 +56,7 @@ bench-smoke: $(READY)
 	$(BIN)/python -m pytest -q benchmarks -k '$(QUICK)' --benchmark-disable
 
 gpu-check: $(READY)
-	$(BIN)/fuseval info --require triton > gpu-check.txt
-	$(BIN)/python -m pytest -q -m gpu >> gpu-check.txt 2>&1; status=$$?; \
-	$(BIN)/python -m pytest -q benchmarks -m 'not wide' -k 'not (batch or command)' --device cuda --seconds 1 --benchmark-quiet \
-		--benchmark-json build/gpu.json >> gpu-check.txt 2>&1 || status=1; \
-	$(BIN)/python benchmarks/results.py show build/gpu.json >> gpu-check.txt; \
-	tail -n 70 gpu-check.txt; exit $$status
+	bash tests/gpu-check.sh $(BIN)
 
 # The instrumented build goes to a folder of its own, which comes before the editable one on the path.
 sanitize: $(READY)

@@ -3,21 +3,47 @@
 import os
 from pathlib import Path
 
+import properties  # noqa: F401  (it sets Hypothesis's profile)
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms on a GPU
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-settings.register_profile(
-    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
+
+class ModuleForGpu(pytest.Module):
+    """A test module that is skipped if it imports a package which the GPU's machine lacks."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if isinstance(cause, ModuleNotFoundError) and not (cause.name or "").startswith("fuseval"):
+                pytest.skip(f"{self.nodeid}: {cause}", allow_module_level=True)
+            raise
 
 
-def pytest_collection_modifyitems(items):
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.option.markexpr == "gpu":
+        return ModuleForGpu.from_parent(parent, path=module_path)
+    return None
+
+
+def urgency(item):
+    """On a GPU, each kernel runs once; then what no CPU can show; then parity, with further dtypes last."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return (
+        item.get_closest_marker("first") is None,
+        parameters.get("dtype", torch.float32) != torch.float32,
+        "device" in parameters,
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.markexpr == "gpu":
+        items.sort(key=urgency)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
