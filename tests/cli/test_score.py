@@ -81,8 +81,8 @@ def test_options(score, tmp_path):
 @pytest.mark.parametrize(
     ("files", "options", "message"),
     [
-        ([frame(PLAIN, REF, MACE)], [], "energy could be energy or REF_energy; choose with --ref-energy"),
-        ([frame(PLAIN), frame(PLAIN, MACE)], [], "--pred-energy"),
+        ([frame(WRONG, REF, (*MACE[:3], 1))], [], "energy could be energy or REF_energy; choose with --ref-energy"),
+        ([frame(PLAIN), frame(WRONG, (*MACE[:3], 1))], [], "--pred-energy"),
         ([frame(PLAIN) * 2, frame(WRONG)], [], "1.xyz ends before frame 1"),
         ([frame(PLAIN) * 2, frame(WRONG) + frame(WRONG, element="C")], [], "frame 1: the elements differ"),
         ([frame(PLAIN), frame(WRONG, x=1.1)], [], "frame 0: the positions differ"),

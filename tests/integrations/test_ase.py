@@ -37,3 +37,48 @@ def test_labels_that_are_unclear():
     atoms.calc = EMT()
     with pytest.raises(ValueError, match="attached"):
         CalculatorEvaluator(atoms.calc, [atoms])
+
+
+def strained(count):
+    """Copper cells, with EMT's own energy and stress."""
+    for number in range(count):
+        atoms = bulk("Cu", a=3.4 + 0.05 * number)
+        atoms.calc = EMT()
+        yield atoms.copy(), atoms.get_potential_energy(), atoms.get_stress()
+
+
+def test_names_are_chosen_from_all_structures():
+    images = []
+    for number, (atoms, energy, _) in enumerate(strained(3)):
+        atoms.info |= {"MACE_energy": 9.0, "Config_Type": "1.10"}
+        atoms.info |= [{}, {"REF_Energy": energy - 1}, {"REF_energy": 0.0, "config_energy_weight": 0}][number]
+        images.append(atoms)
+    evaluator = CalculatorEvaluator(
+        EMT(), images, ["energy"], ["bias"], groups="config_type", atomic_energies="average"
+    )
+    assert evaluator() == pytest.approx({"energy_bias": 1, "1.10/energy_bias": 1})
+    assert evaluator.report().counts["energy"] == {"scored": 1, "skipped": 2}
+    with pytest.raises(ValueError, match="no structure has the energy 'pbe'"):
+        CalculatorEvaluator(EMT(), images, ["energy"], keys={"energy": "pbe"})()
+
+
+def test_a_stress_that_contradicts_its_virial_matters_only_if_it_is_scored():
+    atoms, energy, stress = next(strained(1))
+    atoms.info |= {"energy": energy, "stress": -stress, "virial": -stress * atoms.get_volume()}
+    evaluator = CalculatorEvaluator(EMT(), [atoms], ["energy"], ["mae"])
+    assert evaluator() == pytest.approx({"energy_mae": 0})
+    evaluator.targets = ["virials"]
+    with pytest.raises(ValueError, match="contradicts 'virial'"):
+        evaluator()
+    assert CalculatorEvaluator(EMT(), [atoms], ["stress"], keys={"stress": "virial"})()["stress_mae"] < 1e-12
+
+
+def test_labels_in_the_units_of_vasp():
+    images = []
+    for atoms, _, stress in strained(2):
+        atoms.info["REF_stress"] = -1602.176634 * stress
+        images.append(atoms)
+    with pytest.raises(ValueError, match="stress_unit='kbar' and stress_sign=-1"):
+        CalculatorEvaluator(EMT(), images, ["stress"])()
+    evaluator = CalculatorEvaluator(EMT(), images, ["stress"], stress_unit="kbar", stress_sign=-1)
+    assert max(evaluator()["stress_mae"] for _ in range(2)) < 1e-12

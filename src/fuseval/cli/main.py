@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..atomistic.conventions import MECHANICAL
+from ..integrations.stress import UNITS, unit_name
 
 
 def parser() -> argparse.ArgumentParser:
@@ -21,7 +22,7 @@ def parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="name the back ends in use, and why")
     info.add_argument("--require", choices=["cpp", "triton"], help="fail unless this back end is in use")
 
-    score = commands.add_parser("score", help="score predictions in extended XYZ files (needs ASE)")
+    score = commands.add_parser("score", help="score predictions in files: extended XYZ, .traj, .db, ... (needs ASE)")
     score.add_argument("reference", help="the labels; or labels and predictions, such as REF_energy and MACE_energy")
     score.add_argument("prediction", nargs="?", help="the predictions, if they have a file of their own")
     score.add_argument("--by", metavar="KEY", help="group by this key of the frames (default: config_type, if present)")
@@ -38,6 +39,15 @@ def parser() -> argparse.ArgumentParser:
     for short, side in (("ref", "reference"), ("pred", "predicted")):
         for target in MECHANICAL:
             score.add_argument(f"--{short}-{target}", metavar="KEY", help=f"the name of the {side} {target}")
+        score.add_argument(
+            f"--{short}-stress-unit", type=unit_name, choices=list(UNITS), help=f"convert the {side} stress from this"
+        )
+        score.add_argument(
+            f"--{short}-stress-sign",
+            type=int,
+            choices=[1, -1],
+            help=f"-1 if the {side} stress is positive under compression",
+        )
     return top
 
 

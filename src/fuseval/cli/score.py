@@ -1,15 +1,14 @@
-"""`fuseval score`: predictions against references, from extended XYZ files."""
+"""`fuseval score`: predictions against references, from files."""
 
 import argparse
 import importlib
-import itertools
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
 
 from ..atomistic.batches import complete
 from ..atomistic.conventions import CONVENTIONS, MECHANICAL
@@ -18,65 +17,124 @@ from ..atomistic.metrics import metrics_by_target
 from ..atomistic.structures import Structures
 from ..atomistic.summary import summarise
 from ..atomistic.tally import Origin, Tally, Totals
-from ..integrations.extxyz import Pairing, frames
-from ..integrations.labels import choose_names, composition, read, stacked, values_of
+from ..integrations.isolated import isolated_energies
+from ..integrations.labels import composition
+from ..integrations.pairing import OPTIONS, Pairing, listed
+from ..integrations.stress import Mismatch, StressFormat, StressSums
 
-_FRAMES = 256  # scored at a time
+# These stay the same when labels and predictions change places.
+_SYMMETRIC = {"mae", "mse", "rmse", "max", "p95", "norm_mae", "norm_rmse", "cosine_error"}
 
 
 def run(options: argparse.Namespace) -> None:
-    given = {
-        side: {target: key for target in MECHANICAL if (key := getattr(options, f"{short}_{target}"))}
-        for side, short in (("reference", "ref"), ("prediction", "pred"))
-    }
+    given = vars(options)
+    named = [
+        {target: names.split(",") for target in MECHANICAL if (names := given[f"{side}_{target}"])} for side in OPTIONS
+    ]
+    formats = [StressFormat(given[f"{side}_stress_unit"], given[f"{side}_stress_sign"]) for side in OPTIONS]
     if options.plot:
         importlib.import_module("fuseval.report.plots")  # a missing matplotlib shows now, not after the reading
     metrics = metrics_by_target([name.strip() for name in options.metrics.split(",")], MECHANICAL)
-    per_atom, keep_pairs, table = not options.total_energy, bool(options.plot), _e0(options, given["reference"])
-    tally = Tally.for_metrics(metrics, table, per_atom, options.fit_residual, keep_pairs)
-    pairing, by = Pairing(options.reference, options.prediction, given), options.by or "config_type"
+    fitted = options.e0 is not None and options.e0.lower() in FITTED
+    table = None if fitted else _given_e0(options.e0, named[0].get("energy", []))
+    per_atom = not options.total_energy
+    keep_pairs = bool(options.plot)
+    by = options.by or "config_type"
 
-    stream = iter(tqdm(pairing, "scoring", unit=" frames", delay=1, leave=False, disable=None))
-    for number, chunk in enumerate(iter(lambda: list(itertools.islice(stream, _FRAMES)), [])):
-        images, labels, predictions = zip(*chunk, strict=True)
-        fields = composition(images) | stacked(images, labels)
-        complete(fields, CONVENTIONS["xnn"])
-        tally.origins.append(Origin(number, len(images), None, [atoms.info.get(by) for atoms in images]))
-        tally.add(Structures(None, fields, CONVENTIONS["xnn"]), stacked(images, predictions))
+    with tempfile.TemporaryFile() as spool:
+        pairing = Pairing([path for path in (options.reference, options.prediction) if path], named, by, spool)
+        if options.by and not pairing.grouped:
+            raise ValueError(f"no frame has the key {by!r} to group by; they have {pairing.found()}")
+        metrics = {target: metrics[target] for target in pairing.targets if metrics[target]}
+        _require_known_sides(pairing, metrics, options.fit_residual, formats)
+        if fitted and "energy" in metrics:
+            table = build_e0_lookup("average", dataset=_energies(pairing))
+        tally = Tally.for_metrics(metrics, table, per_atom, options.fit_residual, keep_pairs)
+        totals = _totals(pairing, tally, formats)
 
-    targets = [target for target in pairing.targets() if metrics[target]]
-    report = summarise(
-        Totals([tally.close()]), {t: metrics[t] for t in targets}, by, per_atom, options.fit_residual, keep_pairs
-    )
-    if options.by and "group" not in report.breakdowns:
-        raise ValueError(f"no frame has the key {by!r} to group by; they have {', '.join(pairing.keys)}")
-    notes = [
-        f"{t}: {', '.join(pairing.used['prediction', t])} against {', '.join(pairing.used['reference', t])}"
-        for t in targets
-    ]
-    notes += [f"{target}: not scored, as it has no predictions" for target in pairing.unpredicted]
-    notes += [f"Values are in the files' units; energies are {'per atom' if per_atom else 'totals'}."]
+    metrics = {target: names for target, names in metrics.items() if totals.sums(target).any()}
+    if not metrics:
+        raise ValueError(
+            f"nothing is left to score: --metrics {options.metrics} does not apply to {', '.join(pairing.targets)}, "
+            "or every label is NaN or has a weight of zero"
+        )
+    report = summarise(totals, metrics, by, per_atom, options.fit_residual, keep_pairs)
     if options.plot:
         report.plot(options.plot, "parity")
+    if unscored := pairing.unscored(list(metrics)):
+        print(f"not scored: {', '.join(unscored)}", file=sys.stderr)
+    notes = [_names_used(pairing, target) for target in metrics]
+    converted = ", but stress is in eV/A3" if any(own.unit for own in formats) else ""
+    notes += [f"Values are in the files' units{converted}; energies are {'per atom' if per_atom else 'totals'}."]
     print(*notes, "", sep="\n", file=sys.stderr if options.json else sys.stdout)
     print(report.to_json() if options.json else report)
 
 
-def _e0(options: argparse.Namespace, given: dict[str, str]) -> Tensor | None:
-    def energies(path: str) -> Iterator[dict[str, Any]]:
-        for atoms in frames(path):
-            values = values_of(atoms)
-            names = choose_names(values, "reference", {target: key for target, key in given.items() if key in values})
-            energy = read(atoms, values, names).get("energy")
-            yield {"atomic_numbers": atoms.numbers, "energy": None if energy is None else energy.item()}
+def _given_e0(e0: str | None, names: list[str]) -> Tensor | None:
+    if e0 is None or e0.lstrip().startswith("{"):
+        return build_e0_lookup(e0)
+    if not Path(e0).exists():
+        raise ValueError(f"--e0 is {e0!r}, which is no file; it may also be 'average' or a dict")
+    if e0.lower().endswith(".json"):
+        return build_e0_lookup(Path(e0).read_text(encoding="utf-8-sig"))
+    return build_e0_lookup(isolated_energies(e0, names))
 
-    if options.e0 is None or options.e0.lower() in FITTED or options.e0.lstrip().startswith("{"):
-        return build_e0_lookup(options.e0, dataset=energies(options.reference))
-    if not Path(options.e0).exists():
-        raise ValueError(f"--e0 is {options.e0!r}, which is no file; it may also be 'average' or a dict")
-    if options.e0.endswith(".json"):
-        return build_e0_lookup(Path(options.e0).read_text(encoding="utf-8-sig"))
-    isolated = [structure for structure in energies(options.e0) if len(structure["atomic_numbers"]) == 1]
-    if not isolated:
-        raise ValueError(f"{options.e0} holds no isolated atoms")
-    return build_e0_lookup("average", dataset=isolated)
+
+def _energies(pairing: Pairing) -> Iterator[dict[str, Any]]:
+    for chunk in pairing:
+        if "energy" in chunk.labels:
+            for numbers, energy in zip(chunk.numbers, chunk.labels["energy"].ravel().tolist(), strict=True):
+                yield {"atomic_numbers": numbers, "energy": energy}
+
+
+def _require_known_sides(
+    pairing: Pairing, metrics: Mapping[str, Sequence[str]], fit_residual: bool, formats: Sequence[StressFormat]
+) -> None:
+    for target, names in metrics.items():
+        dependent = [name for name in names if name.lower() not in _SYMMETRIC]
+        dependent += ["--fit-residual"] * (fit_residual and target == "energy")
+        dependent += ["the conversion of units"] * (target == "stress" and any(own.unit for own in formats))
+        if dependent and pairing.sides.guessed(target):
+            raise ValueError(
+                f"{dependent[0]} depends on whether {listed(pairing.labels[target])} or "
+                f"{listed(pairing.predictions[target])} is the reference; choose with --ref-{target}"
+            )
+
+
+def _totals(pairing: Pairing, tally: Tally, formats: Sequence[StressFormat]) -> Totals:
+    stress = StressSums()
+    for number, chunk in enumerate(pairing):
+        if "stress" in tally.targets and "stress" in chunk.labels.keys() & chunk.predictions:
+            chunk.labels["stress"] *= formats[0].factor()
+            chunk.predictions["stress"] *= formats[1].factor()
+            stress.add(chunk.labels["stress"].numpy(), chunk.predictions["stress"].numpy())
+        fields = composition(chunk.numbers) | chunk.labels
+        complete(fields, CONVENTIONS["xnn"])
+        tally.origins.append(Origin(number, len(chunk.numbers), None, chunk.groups))
+        tally.add(Structures(None, fields, CONVENTIONS["xnn"]), chunk.predictions)
+    if mismatch := stress.mismatch(*formats):
+        raise ValueError(f"{mismatch}; {_way_out(mismatch, formats)}")
+    return Totals([tally.close()])
+
+
+def _way_out(mismatch: Mismatch, formats: Sequence[StressFormat]) -> str:
+    """The options that remove a mismatch. A sign goes with the foreign unit, if there is one."""
+    if mismatch.other_unit and any(own.unit for own in formats):
+        return "this is after converting, so state both --ref-stress-unit and --pred-stress-unit"
+    units = zip(OPTIONS, mismatch.units, strict=True)
+    foreign = {side: unit for side, unit in units if mismatch.other_unit and unit != "eV/A3"}
+    convert = [f"--{side}-stress-unit {unit}" for side, unit in foreign.items()]
+    keep = [f"--{side}-stress-unit eV/A3" for side in OPTIONS if foreign]
+    if mismatch.other_sign:
+        convert.append(" or ".join(f"--{side}-stress-sign -1" for side in foreign or OPTIONS))
+        keep.append("--ref-stress-sign 1")
+    return f"convert with {' '.join(convert)}, or score it as it is with {' '.join(keep)}"
+
+
+def _names_used(pairing: Pairing, target: str) -> str:
+    note = f"{target}: {listed(pairing.predictions[target])} against {listed(pairing.labels[target])}"
+    if pairing.sides.guessed(target):
+        return f"{note} (which of them is the reference is a guess)"
+    if pairing.survey.copies(pairing.predictions[target][0], pairing.labels[target]):
+        return f"{note} (equal on every frame: is the prediction a copy of the label?)"
+    return note
