@@ -171,10 +171,14 @@ def test_a_named_model_serves_every_target(bias):
         (frame(f"{MACE} energy=-4") * 300 + frame(f"{MACE} energy=-5"), "frame 300: the reference energy could be"),
         (frame(f"{MACE} nep_energy=-2"), "MACE_energy or nep_energy; choose with --pred-energy"),
         (frame(f"{MACE} weight=0"), "weight of zero"),
+        (
+            frame("", force=[1] * 3, gap_force=[2] * 3) * 257 + frame("", force=[1] * 3),
+            "frame 257 has a reference forces",
+        ),
         (frame(MACE).replace(":pos:", ":xyz:"), "expected the columns species and pos"),
         (frame(f'stress="1 2 3" MACE_stress={iso(1)}'), "stress has 3 values"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_unclear_files(refusal, text, message):
     assert message in refusal(text)
@@ -286,7 +290,7 @@ def test_unclear_e0(refusal, tmp_path):
     (tmp_path / "crystal.xyz").write_text(single("energy=-5", 2.5))
     assert "no isolated atoms" in refusal(frame(MACE), f"--e0 {tmp_path}/crystal.xyz")
     (tmp_path / "spins.xyz").write_text(single("energy=-1", 15) + single("energy=-2", 15))
-    assert "Si atoms of energy -2 and -1" in refusal(frame(MACE), f"--e0 {tmp_path}/spins.xyz")
+    assert "Si atoms of energy -2.0 and -1.0" in refusal(frame(MACE), f"--e0 {tmp_path}/spins.xyz")
 
 
 def test_e0_is_fitted_to_labels_only(bias):
@@ -312,7 +316,7 @@ def test_a_pipe(bias, tmp_path):
 
 @pytest.mark.parametrize("ending", ["traj", "TRAJ", "db", "DB", "json"])
 def test_other_formats(bias, tmp_path, ending):
-    (tmp_path / "a.xyz").write_text(frame(f"energy=-3 stress={iso(1.3)}", forces=[2] * 3) * 2)
+    (tmp_path / "a.xyz").write_text(frame(f"energy=-3.0 stress={iso(1.3)}", forces=[2] * 3) * 2)
     ase.io.write(tmp_path / f"a.{ending.lower()}", ase.io.read(tmp_path / "a.xyz", ":"))
     path = (tmp_path / f"a.{ending.lower()}").rename(tmp_path / f"b.{ending}")
     reference = frame(f"energy=-4 stress={iso(1)}", forces=[1] * 3) * 2
@@ -327,7 +331,7 @@ def test_keys_and_data_of_a_database(bias, tmp_path):
     assert bias([tmp_path / "a.db"]) == {"energy": 0.5, "forces": 1, "a/energy": 0.5, "a/forces": 1}
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.npz", "a.traj", "a.db", "a.json", "a.xyz", "a.gz", "a"])
+@pytest.mark.parametrize("name", ["a.csv", "a.npz", "a.md", "a.traj", "a.db", "a.json", "a.xyz", "a.gz", "a"])
 @pytest.mark.parametrize("content", [b"energy,forces\n1,2\n", b"\x89\xff\x00\x01" * 9])
 def test_any_other_file(refusal, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..atomistic.batches import complete
@@ -83,7 +84,8 @@ def _given_e0(e0: str | None, names: list[str]) -> Tensor | None:
 def _energies(pairing: Pairing) -> Iterator[dict[str, Any]]:
     for chunk in pairing:
         if "energy" in chunk.labels:
-            for numbers, energy in zip(chunk.numbers, chunk.labels["energy"].ravel().tolist(), strict=True):
+            structures = np.split(chunk.numbers, np.cumsum(chunk.counts)[:-1])
+            for numbers, energy in zip(structures, chunk.labels["energy"].ravel().tolist(), strict=True):
                 yield {"atomic_numbers": numbers, "energy": energy}
 
 
@@ -108,9 +110,9 @@ def _totals(pairing: Pairing, tally: Tally, formats: Sequence[StressFormat]) -> 
             chunk.labels["stress"] *= formats[0].factor()
             chunk.predictions["stress"] *= formats[1].factor()
             stress.add(chunk.labels["stress"].numpy(), chunk.predictions["stress"].numpy())
-        fields = composition(chunk.numbers) | chunk.labels
+        fields = composition(chunk.numbers, chunk.counts) | chunk.labels
         complete(fields, CONVENTIONS["xnn"])
-        tally.origins.append(Origin(number, len(chunk.numbers), None, chunk.groups))
+        tally.origins.append(Origin(number, len(chunk.counts), None, chunk.groups))
         tally.add(Structures(None, fields, CONVENTIONS["xnn"]), chunk.predictions)
     if mismatch := stress.mismatch(*formats):
         raise ValueError(f"{mismatch}; {_way_out(mismatch, formats)}")

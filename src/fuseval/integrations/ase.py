@@ -9,10 +9,10 @@ import torch
 from ..atomistic.conventions import MECHANICAL, Convention, target_list
 from ..atomistic.evaluator import AtomisticEvaluator
 from .keys import VOIGT, Key
-from .labels import composition, frame_of, group_of, stacked
+from .labels import composition, frame_of, group_of, merged
 from .sides import Sides
 from .stress import StressFormat, StressSums
-from .survey import Survey, first_of
+from .survey import Survey
 
 
 class CalculatorEvaluator(AtomisticEvaluator):
@@ -97,11 +97,11 @@ class _Labelled:
         records = [survey.add([frame_of(atoms)]) for atoms in self.images]
         keys = self._keys(Sides(survey))
         for atoms, record in zip(self.images, records, strict=True):
-            labels = stacked([record.numbers], [first_of(record.labels, keys)])
+            labels = merged(record.labels, keys)
             if "stress" in labels:
                 labels["stress"] *= factor
             cell = torch.tensor(atoms.cell.array)[None]
-            yield {"atoms": atoms, "cell": cell} | composition([record.numbers]) | labels
+            yield {"atoms": atoms, "cell": cell} | composition(record.numbers, [len(atoms)]) | labels
 
     def _keys(self, sides: Sides) -> dict[str, list[Key]]:
         keys = {}

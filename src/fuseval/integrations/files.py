@@ -39,7 +39,7 @@ def frames(path: str, text_key: str = "config_type") -> Iterator[Frame]:
         cause = error if isinstance(error, ValueError) else f"it can't be parsed ({error!r:.100})"
         raise ValueError(f"{path}, frame {number}: {cause}{'' if number else _EXPECTED}") from error
     if not number:
-        raise ValueError(f"{path} holds no frames")
+        raise ValueError(f"{path} holds no frames{_EXPECTED}")
 
 
 def _read(path: Path, text_key: str) -> Iterator[Frame]:

@@ -7,9 +7,9 @@ from ase.data import chemical_symbols
 from ase.geometry import minkowski_reduce
 
 from .files import frames
-from .labels import Frame, group_of
+from .labels import Frame, group_of, merged
 from .sides import Sides
-from .survey import Survey, first_of
+from .survey import Survey
 
 _FAR = 6.0  # Å to the nearest periodic image. No element's crystal is this open; caesium's has 5.3
 _SAME_ENERGY = 1e-3
@@ -31,7 +31,7 @@ def isolated_energies(path: str, names: list[str]) -> dict[int, float]:
 
     energies: dict[int, list[float]] = {}
     for record in records:
-        energy = first_of(record.labels, keys).get("energy")
+        energy = merged(record.labels, keys).get("energy")
         if energy is not None and not math.isnan(energy.item()):
             energies.setdefault(record.numbers.item(), []).append(energy.item())
     if not energies:

@@ -72,6 +72,7 @@ _KINDS = (
 _OTHER_PREFIX = re.compile(rf"(?:^|_)(?:{_STATISTICS}|{_KINDS})$")
 _OTHER_SUFFIX = re.compile(rf"(?:^|_)(?:{_STATISTICS}|{_KINDS})(?:_|$)")
 _LIKE_A_LABEL = re.compile("energ|force|stress|virial|dipole|(?<!initial_)charges|polarizab|hessian")
+_SETTING = re.compile("_(?:weight|sigma|tol)$")
 
 
 class Key(NamedTuple):
@@ -127,4 +128,4 @@ def is_weight(name: str) -> bool:
 
 
 def looks_like_a_label(name: str) -> bool:
-    return bool(_LIKE_A_LABEL.search(name.lower())) and not is_weight(name)
+    return bool(_LIKE_A_LABEL.search(name.lower())) and not _SETTING.search(name.lower())

@@ -1,5 +1,6 @@
 """Reads energies, forces and stress from the values that a structure carries."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..atomistic.conventions import MECHANICAL, TARGETS
+from ..atomistic.conventions import TARGETS
 from .keys import WEIGHTS, Key
 
 _NO_VIRIAL = -1e6  # GPUMD's placeholder, in every component
@@ -68,23 +69,16 @@ def weighted(key: Key, value: np.ndarray, weights: Mapping[str, np.ndarray]) -> 
     return value
 
 
-def stacked(numbers: Sequence[np.ndarray], values: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Tensor]:
-    """Each target that any structure has, in float64 and with NaN for the structures that lack it."""
-
-    def column(target: str) -> Tensor:
-        per_atom, width, _ = TARGETS[target]
-        parts = [
-            own[target] if target in own else np.full((len(atoms) if per_atom else 1, width), np.nan)
-            for atoms, own in zip(numbers, values, strict=True)
-        ]
-        return torch.from_numpy(np.concatenate(parts, dtype=np.float64))
-
-    return {target: column(target) for target in MECHANICAL if any(target in own for own in values)}
+def merged(values: Mapping[Key, np.ndarray], keys: Mapping[str, Sequence[Key]]) -> dict[str, Tensor]:
+    """Each target that `values` has, in float64: from its first key, and from the next where that holds NaN."""
+    out = {}
+    for target, choices in keys.items():
+        if found := [values[key] for key in choices if key in values]:
+            value = functools.reduce(lambda first, second: np.where(np.isnan(first), second, first), found)
+            out[target] = torch.from_numpy(value.astype(np.float64, order="C"))
+    return out
 
 
-def composition(numbers: Sequence[np.ndarray]) -> dict[str, Tensor]:
+def composition(numbers: np.ndarray, counts: Sequence[int]) -> dict[str, Tensor]:
     """The rest of a batch, in the default convention."""
-    return {
-        "atomic_numbers": torch.from_numpy(np.concatenate(numbers, dtype=np.int64)),
-        "n_atoms": torch.tensor(list(map(len, numbers))),
-    }
+    return {"atomic_numbers": torch.from_numpy(numbers.astype(np.int64)), "n_atoms": torch.tensor(counts)}

@@ -10,22 +10,58 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from ..atomistic.conventions import MECHANICAL
+from ..atomistic.conventions import MECHANICAL, TARGETS
 from .files import side_by_side
 from .keys import Key
-from .labels import group_of, stacked
+from .labels import group_of, merged
 from .sides import Keys, Sides
-from .survey import Named, Record, Survey, first_of
+from .survey import Named, Record, Survey
 
 OPTIONS = "ref", "pred"  # how the command line starts the options of each side
 _FRAMES = 256  # in memory at a time
 
 
 class Chunk(NamedTuple):
-    numbers: list[np.ndarray]
+    """Frames, ready for scoring."""
+
+    numbers: np.ndarray
+    counts: list[int]
     groups: list[str | None]
     labels: dict[str, Tensor]
     predictions: dict[str, Tensor]
+
+
+class _Stack(NamedTuple):
+    """Records end to end, with NaN for a frame that lacks a key."""
+
+    numbers: np.ndarray
+    counts: list[int]
+    groups: Sequence[str]
+    values: dict[Key, np.ndarray]
+    labels: dict[Key, np.ndarray]
+    present: dict[Key, list[bool]]  # by frame
+
+
+def _stack(records: Sequence[Record], groups: Sequence[str]) -> _Stack:
+    counts = [len(record.numbers) for record in records]
+    keys = dict.fromkeys(key for record in records for key in record.values)
+
+    def columns(frames: Sequence[dict[Key, np.ndarray]]) -> dict[Key, np.ndarray]:
+        out = {}
+        for key in keys:
+            per_atom, width, _ = TARGETS[key.target]
+            parts = [
+                own[key] if key in own else np.full((count if per_atom else 1, width), np.nan)
+                for own, count in zip(frames, counts, strict=True)
+            ]
+            out[key] = np.concatenate(parts)
+        return out
+
+    values = columns([record.values for record in records])
+    weighted = any(record.labels is not record.values for record in records)
+    labels = columns([record.labels for record in records]) if weighted else values
+    present = {key: [key in record.values for record in records] for key in keys}
+    return _Stack(np.concatenate([record.numbers for record in records]), counts, groups, values, labels, present)
 
 
 class Pairing:
@@ -43,7 +79,7 @@ class Pairing:
         self._chunks = 0
         records = self._records(by)
         while chunk := list(itertools.islice(records, _FRAMES)):
-            pickle.dump(chunk, spool, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(_stack(*zip(*chunk, strict=True)), spool, pickle.HIGHEST_PROTOCOL)
             self._chunks += 1
 
         self.sides = Sides(self.survey)
@@ -55,18 +91,12 @@ class Pairing:
     def __iter__(self) -> Iterator[Chunk]:
         self._spool.seek(0)
         for index in range(self._chunks):
-            records, groups = zip(*pickle.load(self._spool), strict=True)
-            numbers = [record.numbers for record in records]
-            labels = [first_of(record.labels, self.labels) for record in records]
-            predictions = [first_of(record.values, self.predictions) for record in records]
-            for number, (own, predicted) in enumerate(zip(labels, predictions, strict=True), index * _FRAMES):
-                for target in own:
-                    if target not in predicted and not np.isnan(own[target]).all():
-                        raise ValueError(
-                            f"frame {number} has a reference {target} but no prediction, unlike other frames"
-                        )
-            names = [sys.intern(group) or None for group in groups]
-            yield Chunk(numbers, names, stacked(numbers, labels), stacked(numbers, predictions))
+            stack = pickle.load(self._spool)
+            labels = merged(stack.labels, self.labels)
+            for target, label in labels.items():
+                self._require_predictions(stack, target, label.numpy(), index * _FRAMES)
+            groups = [sys.intern(group) or None for group in stack.groups]
+            yield Chunk(stack.numbers, stack.counts, groups, labels, merged(stack.values, self.predictions))
 
     def found(self) -> str:
         """All names of the frames, for a message."""
@@ -103,6 +133,17 @@ class Pairing:
             raise ValueError(
                 f"no quantity has both a reference and a prediction; the frames have {self.found()}. "
                 "Name the two sides with --ref-energy, --pred-energy and so on, or give each a file"
+            )
+
+    def _require_predictions(self, stack: _Stack, target: str, label: np.ndarray, start: int) -> None:
+        predicted = np.zeros(len(stack.counts), bool)
+        for key in self.predictions[target]:
+            predicted |= stack.present.get(key, False)
+        frame_of_row = np.arange(len(predicted)).repeat(stack.counts if TARGETS[target].per_atom else 1)
+        missing = frame_of_row[~predicted[frame_of_row] & ~np.isnan(label).all(1)]
+        if len(missing):
+            raise ValueError(
+                f"frame {start + missing[0]} has a reference {target} but no prediction, unlike other frames"
             )
 
     def _settled(self, side: int) -> Keys:

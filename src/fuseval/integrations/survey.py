@@ -25,18 +25,6 @@ class Record(NamedTuple):
     labels: dict[Key, np.ndarray]  # the same, with NaN where the weight is zero
 
 
-def first_of(values: Mapping[Key, np.ndarray], keys: Mapping[str, Sequence[Key]]) -> dict[str, np.ndarray]:
-    """For each target, the value under the first of its keys that has more than NaN; else NaN, if any key is there."""
-    out = {}
-    for target, choices in keys.items():
-        found = [values[key] for key in choices if key in values]
-        if len(found) > 1:
-            found.sort(key=lambda value: bool(np.isnan(value).all()))
-        if found:
-            out[target] = found[0]
-    return out
-
-
 def _is_numeric(value: Any) -> bool:
     return isinstance(value, list | tuple) or np.asarray(value).dtype.kind in "fiu"
 
