@@ -16,7 +16,7 @@ endif()
 
 # One module per instruction set, from one source; Python imports the best that the CPU runs.
 # Separate modules keep the linker from handing an AVX-512 copy of an inline function to an older CPU.
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 function(cpu_module name)
   pybind11_add_module(${name} csrc/bindings.cpp ${cpu_sources})
   target_include_directories(${name} PRIVATE csrc)

@@ -68,7 +68,7 @@ sanitize: $(READY)
 	$(BIN)/python -S -c 'import fuseval._C as c; assert "sanitized" in c.__file__' && \
 	for capability in avx512 avx2 default; do \
 		ATEN_CPU_CAPABILITY=$$capability $(BIN)/python -S -m pytest -q -s -m 'not triton' -k 'not (torch or billion)' \
-			tests/ops/test_fields.py tests/ops/test_atoms.py tests/engine/test_layers.py tests/engine/test_fusion.py || exit 1; \
+			tests/ops/test_fields.py tests/ops/test_atoms.py tests/compiler/test_layers.py tests/compiler/test_fusion.py || exit 1; \
 	done
 
 # MACE pins an old e3nn, and torchcfm's torchvision needs a torch to match, so each set has an environment.

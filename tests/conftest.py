@@ -54,6 +54,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def strict(monkeypatch):
+    """A fault of the compiler fails the test, where users would only lose an optimization."""
+    monkeypatch.setenv("FUSEVAL_STRICT", "1")
+
+
 @pytest.fixture(
     params=[
         "cpp",
@@ -93,8 +99,8 @@ def data():
 
 
 @pytest.fixture
-def every_lever(monkeypatch):
-    """Keep each lever that agrees, however small the job: the engine's way when timings must not matter."""
+def every_optimization(monkeypatch):
+    """Use each optimization that agrees, however small the job. No choice then depends on a timing."""
     monkeypatch.delenv("FUSEVAL_BACKEND", raising=False)
     torch.use_deterministic_algorithms(True)
     threads = torch.get_num_threads()

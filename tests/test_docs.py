@@ -36,7 +36,17 @@ def test_an_example_learns(script, tmp_path):
 
 
 def test_imports_point_down():
-    height = {"ops": 0, "report": 0, "engine": 1, "fields": 2, "flow": 3, "atomistic": 3, "integrations": 4, "cli": 5}
+    height = {
+        "ops": 0,
+        "report": 0,
+        "compiler": 1,
+        "runtime": 2,
+        "fields": 3,
+        "flow": 4,
+        "atomistic": 4,
+        "integrations": 5,
+        "cli": 6,
+    }
     package = ROOT / "src" / "fuseval"
     for path in package.glob("*/**/*.py"):
         own, *inner = path.relative_to(package).parts

@@ -1,13 +1,10 @@
 """Small models and data that many tests share."""
 
-import re
-
 import torch
 from torch import nn
 
 from fuseval import FlowEvaluator, VelocityField
-from fuseval.engine.program import Code, Program
-from fuseval.engine.tape import Role, Tape
+from fuseval.compiler import CompiledCall, Input, Optimizations, Snapshot
 
 
 class Formula(nn.Module):
@@ -48,20 +45,30 @@ def fields(count=22, shape=(1, 8)):
     return [{key: torch.randn(shape, generator=generator) for key in ("input", "target")} for _ in range(count)]
 
 
-def kept(evaluator):
-    """The levers that the last call used."""
-    return {name.strip() for name in re.findall(r"^  (.{21}) kept", evaluator.explain(), re.MULTILINE)}
+def used(evaluator):
+    """The optimizations of the last call."""
+    return evaluator.explain().optimizations
 
 
-def traced(function, inputs, plan, row_counts=()):
-    """Record `function(*inputs)`. Returns its replay, which takes a list, and what each call of that runs."""
-    tape = Tape([(value, Role.STATE) for value in inputs])
-    with tape.watching():
-        outputs = function(*inputs)
-    code = Code(tape, {name: tape.slot(value) for name, value in outputs.items()}, plan, row_counts)
-    replay = Program(code, tape.weights, [0.0], inputs[0].device).given([])
-    nodes = code.stages[Role.STATE].module.graph.nodes
-    return lambda values: replay(values, 0.0), [node.target for node in nodes if node.op == "call_function"]
+def scope(evaluator):
+    """What was compiled in the last call: "CALL", "MODULES" or "NOTHING"."""
+    (section,) = evaluator.explain().sections
+    return section.scope.name
+
+
+def compiled(function, inputs, second=None, **optimizations):
+    """Compile `function`, which returns a dict, from a trace on `inputs` and one on `second`, if that is given.
+
+    Returns the compiled function, which takes a list, and the names of what each call of that runs.
+    """
+
+    def flat(*tensors):
+        outputs = function(*tensors)
+        return list(outputs.values()), tuple(outputs)
+
+    call = CompiledCall(flat, [Input()] * len(inputs), Snapshot(), Optimizations(**optimizations))
+    bound = call.look(inputs, [second] if second else [])
+    return lambda values: dict(zip(bound.recording.structure, call(*values)[0], strict=True)), bound.program.graph.names
 
 
 def molecules(sizes, **fields):

@@ -29,12 +29,15 @@ void atomization(Out<double> out, Array prediction, Array label, In<Index> numbe
 bool error_stats(Out<double> out, Array prediction, Array label, In<bool> keep, In<Index> group, Index rows,
                  Index width, Index groups, bool vectors);
 
-// The layers. Each writes rows of channels, and applies its epilogue to them: three numbers a step, and the operands.
-using Epilogue = std::pair<std::vector<Index>, std::vector<In<float>>>;
+// The layers. Each writes rows of channels, and applies its epilogue to them: the code, if any, and the operands.
+using Epilogue = std::pair<In<Index>, std::vector<In<float>>>;
 using Extent = std::array<Index, 2>;  // height, width
 
 // Applies an epilogue to `count` rows of `out`, from `first` on and `step` apart.
 void finish(const Epilogue& epilogue, float* out, Index channels, Index first, Index count, Index step = 1);
+
+// An epilogue with no layer before it.
+void pointwise(Out<float> out, const Epilogue& epilogue, Index rows, Index channels);
 
 // In these three, the untyped tensors have the type of `out`: float32, or float64 with no epilogue.
 void pack(Array out, In<void> matrix, Index depth, Index columns, Index row_stride, Index column_stride);
@@ -59,8 +62,9 @@ void layer_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float>
 void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 3> inputs,
                std::array<std::array<Index, 4>, 3> strides, std::array<Index, 4> shape, Index keys, float scale);
 
-// The tensors that are no indices have the type of `saved`. Returns false if an index is out of range.
-bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<void>>& tensors, Array saved, Index slots,
-                 Index rows, Index cells);
+// The tensors that are no indices have the type of `saved`. `depths` holds the rows of those that are reached through
+// an index. Returns false if an index is out of range.
+bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<void>>& tensors,
+                 const std::vector<Index>& depths, Array saved, Index slots, Index rows, Index registers);
 
 }  // namespace fuseval::cpu

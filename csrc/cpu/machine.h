@@ -43,8 +43,8 @@ inline void parallel_blocks(Index size, Index block, Index work, Body body) {
   parallel_for(ceil_div(size, block), work, [&](Index i) { body(i * block, std::min(size, (i + 1) * block)); });
 }
 
-// Memory aligned to a cache line, valid until this thread asks for the same T again.
-template <class T>
+// Memory aligned to a cache line, valid until this thread asks for the same T and Owner again.
+template <class T, class Owner = void>
 inline T* scratch(Index count) {
   thread_local std::vector<T> memory;
   if (Index(memory.size()) < count + 16) memory.resize(count + 16);

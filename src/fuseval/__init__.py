@@ -11,6 +11,7 @@ from .flow.evaluator import FlowEvaluator
 from .flow.velocity import VelocityField
 from .ops import backend
 from .report import Report
+from .runtime.modules import accelerated
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "FlowEvaluator",
     "Report",
     "VelocityField",
+    "accelerated",
     "available_metrics",
     "backend",
     "build_e0_lookup",

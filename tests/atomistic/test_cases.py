@@ -87,7 +87,7 @@ def test_forces_under_no_grad(device, mode):
     torch.testing.assert_close(got["forces"], expected)
 
 
-def test_the_model_and_the_batches_are_left_as_they_were(every_lever):
+def test_the_model_and_the_batches_are_left_as_they_were(every_optimization):
     class Untidy(Springs):
         def atomic(self, features, batch):
             batch["energy"].zero_(), batch.pop("forces")
@@ -108,7 +108,7 @@ def test_the_model_and_the_batches_are_left_as_they_were(every_lever):
 
 
 @pytest.mark.parametrize("tune", [False, True])
-def test_a_model_that_calls_backward_leaves_no_gradient(every_lever, tune):
+def test_a_model_that_calls_backward_leaves_no_gradient(every_optimization, tune):
     class Backward(torch.nn.Linear):
         def forward(self, batch):
             super().forward(batch["pos"].requires_grad_()).square().sum().backward()
@@ -120,7 +120,7 @@ def test_a_model_that_calls_backward_leaves_no_gradient(every_lever, tune):
     assert model.weight.grad.tolist() == [[1, 1, 1]] and model.bias.grad is None
 
 
-def test_plans_do_not_keep_a_model_alive(every_lever):
+def test_plans_do_not_keep_a_model_alive(every_optimization):
     model = Springs()
     for _ in range(2):
         collect_predictions(model, [molecules([3, 4])] * 3, "cpu", ["forces"])

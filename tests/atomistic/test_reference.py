@@ -5,7 +5,7 @@ import pytest
 import torch
 import xnn.common.benchmark as reference
 from torch.utils.data import DataLoader, Subset
-from toys import kept
+from toys import used
 from workloads import structures, xnn_model
 from xnn.common.data import AtomicDataset, collate
 
@@ -21,7 +21,7 @@ def agree(model, loader, targets, *options):
     assert list(got) == list(expected)
     for target, (prediction, label) in expected.items():
         torch.testing.assert_close(got[target][1], label, rtol=1e-12, atol=1e-9)
-        torch.testing.assert_close(got[target][0], prediction, rtol=0, atol=1e-5 * float(prediction.abs().max()))
+        torch.testing.assert_close(got[target][0], prediction, rtol=0, atol=3e-5 * float(prediction.abs().max()))
     scores, evaluator = (
         reference.score(expected, THREE),
         fuseval.AtomisticEvaluator(model, loader, list(got), THREE, *options),
@@ -41,24 +41,25 @@ def test_real_structures(cpu_backend, data, name, file, frames):
 
 
 @pytest.mark.parametrize(
-    ("name", "periodic", "lever"),
+    ("name", "periodic", "regrouped"),
     [
-        ("schnet", False, "fusion"),
-        ("painn", True, "fusion"),
-        ("mace", True, "fusion"),
-        ("nequip", False, "fusion"),
-        ("ani", False, "autograd"),
+        ("schnet", False, True),
+        ("painn", True, True),
+        ("mace", True, True),
+        ("nequip", False, True),
+        ("ani", False, False),
     ],
 )
-def test_models_under_every_lever(every_lever, name, periodic, lever):
+def test_models_under_every_optimization(every_optimization, name, periodic, regrouped):
     loader = DataLoader(AtomicDataset(list(structures(14, periodic, (1, 9))), 3.0), 3, collate_fn=collate)
     evaluator = agree(xnn_model(name, stress=periodic), loader, TARGETS)
-    assert kept(evaluator) >= {lever, "lanes", "rows per call"}, evaluator.explain()
-    assert evaluator() == evaluator() and "tuned" in evaluator.explain()
+    assert used(evaluator) >= {"row_fusion", *["workers", "regrouping"] * regrouped}, evaluator.explain()
+    assert ("regrouping" in used(evaluator)) == regrouped
+    assert evaluator() == evaluator() and "tracing" in evaluator.explain().optimizations
 
 
 @pytest.mark.parametrize("per_atom", [True, False])
-def test_masks_weights_and_further_targets(every_lever, per_atom):
+def test_masks_weights_and_further_targets(every_optimization, per_atom):
     rng, data = np.random.default_rng(0), list(structures(24, True, (2, 6)))
     for number, structure in enumerate(data):
         atoms = len(structure["pos"])

@@ -83,13 +83,13 @@ def change_weights(model, how):
 
 
 @pytest.mark.parametrize("how", ["copy_", "data.copy_", "data =", "assign"])
-def test_new_weights_are_scored(every_lever, how):
+def test_new_weights_are_scored(every_optimization, how):
     field, loader = VelocityField(Net()), DataLoader(fields(), 4)
     evaluator = FlowEvaluator(field, loader, n_steps=3)
     before = evaluator()
     change_weights(field.model, how)
     after = evaluator()
-    assert "tuned" in evaluator.explain() and after != pytest.approx(before, rel=1e-3)
+    assert "tracing" in evaluator.explain().optimizations and after != pytest.approx(before, rel=1e-3)
     assert after == pytest.approx(FlowEvaluator(field, loader, n_steps=3, tune=False)(), rel=1e-6)
 
 
@@ -190,7 +190,7 @@ def test_noise_by_sample_ignores_batch_size_and_order(batch_size, shuffle, membe
         {"solver": "heun"},
     ],
 )
-def test_attributes_are_read_on_each_call(every_lever, change):
+def test_attributes_are_read_on_each_call(every_optimization, change):
     options = {"objective": VelocityField(Net()), "data_loader": DataLoader(fields(), 4), "n_steps": 3}
     evaluator = FlowEvaluator(**options)
     before = evaluator()

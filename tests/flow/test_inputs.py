@@ -36,21 +36,21 @@ def test_batches(loader, options):
     assert FlowEvaluator(ECHO, loader, n_steps=1, metrics="mae", **options)() == {"mae": pytest.approx(MAE)}
 
 
-def test_a_nested_condition_and_none(every_lever):
+def test_a_nested_condition_and_none(every_optimization):
     nested = VelocityField(Formula(lambda x, c, t: c["a"] * c["b"][0].view(-1, 1, 1) - x))
     loader = [{"input": {"a": X, "b": [torch.ones(4, dtype=torch.int64), None]}, "target": Y}] * 2
     evaluator = FlowEvaluator(nested, loader, n_steps=1, metrics=["mae"])
-    assert evaluator()["mae"] == pytest.approx(MAE) and "tuned" in evaluator.explain()
+    assert evaluator()["mae"] == pytest.approx(MAE) and "tracing" in evaluator.explain().optimizations
     alone = VelocityField(Formula(lambda x, c, t: 3 - x if c is None else x))
     assert FlowEvaluator(alone, [{"target": Y}], n_steps=1)()["rel_l2"] == pytest.approx(2)
 
 
-def test_grids_that_change_from_batch_to_batch(every_lever):
+def test_grids_that_change_from_batch_to_batch(every_optimization):
     loader = [{"input": torch.full((2, 1, n), 1.0 + n), "target": torch.ones(2, 1, n)} for n in (4, 4, 7, 4)]
     assert FlowEvaluator(ECHO, loader, n_steps=1)()["rel_l2"] == pytest.approx(19 / 4)
 
 
-def test_a_loader_that_reuses_its_buffer(every_lever):
+def test_a_loader_that_reuses_its_buffer(every_optimization):
     def batches():
         batch = {"input": torch.zeros(2, 1, 3), "target": torch.ones(2, 1, 3)}
         for _ in range(3):

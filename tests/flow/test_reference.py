@@ -10,7 +10,7 @@ from flowpde.objectives import FlowMatchingObjective, MaximumLikelihoodObjective
 from flowpde.utils.metrics import EvalMetrics
 from flowpde.utils.uq_metrics import UQMetrics, rank_histogram, reliability_curve
 from torch.utils.data import DataLoader
-from toys import echo, fields, kept
+from toys import echo, fields, used
 from workloads import FNO, Transformer, awake
 
 from fuseval import FlowEvaluator, score_ensemble, score_fields
@@ -50,10 +50,10 @@ def test_models(cpu_backend, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_models_under_every_lever(every_lever, name):
+def test_models_under_every_optimization(every_optimization, name):
     evaluator = agree(*setup(name), ensemble_size=2)
-    assert kept(evaluator) == {"tracing and hoisting", "kernels", "lanes", "rows per call"}, evaluator.explain()
-    assert "tuned" in evaluator.explain() and evaluator() == evaluator()
+    assert used(evaluator) >= {"tracing", "kernels", "workers", "regrouping"}, evaluator.explain()
+    assert "tracing" in evaluator.explain().optimizations and evaluator() == evaluator()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_an_overridden_sampler_and_normalizer_are_honoured():
     assert "own sample()" in evaluator.explain()
 
 
-def test_as_the_validator_of_a_trainer_with_ema(every_lever, tmp_path):
+def test_as_the_validator_of_a_trainer_with_ema(every_optimization, tmp_path):
     histories = []
     for kind, options in ((flowpde.trainers.FlowEvaluator, {}), (FlowEvaluator, {"average": "batch"})):
         torch.manual_seed(0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
-from toys import kept
+from toys import used
 
 from fuseval import FlowEvaluator, VelocityField
 
@@ -21,7 +21,7 @@ def plain_mse(velocity, loader, denormalize=lambda x: x, n_steps=3):
     return float(torch.cat(errors).mean())
 
 
-def test_a_torchcfm_unet(every_lever):
+def test_a_torchcfm_unet(every_optimization):
     unet = pytest.importorskip("torchcfm.models.unet")
     model = unet.UNetModel((1, 32, 32), 32, 1, channel_mult=(1, 2), class_cond=True, num_classes=4).eval()
     for parameter in model.parameters():
@@ -30,10 +30,10 @@ def test_a_torchcfm_unet(every_lever):
     field = VelocityField(model, lambda model, x, label, t: model(t, x, label))
     evaluator = FlowEvaluator(field, loader, target_key=1, condition_key=0, n_steps=3, metrics=["mse"])
     assert evaluator()["mse"] == pytest.approx(plain_mse(field, loader), rel=1e-5)
-    assert kept(evaluator) >= {"tracing and hoisting", "kernels", "lanes", "rows per call"}, evaluator.explain()
+    assert used(evaluator) >= {"tracing", "kernels", "workers", "regrouping"}, evaluator.explain()
 
 
-def test_a_neuraloperator_fno(every_lever):
+def test_a_neuraloperator_fno(every_optimization):
     neuralop = pytest.importorskip("neuralop")
     from neuralop.data.transforms.normalizers import UnitGaussianNormalizer
 
@@ -48,4 +48,4 @@ def test_a_neuraloperator_fno(every_lever):
         field, loader, prepare=tuple, n_steps=3, metrics=["mse"], normalizer=normalizer, target_normalized=False
     )
     assert evaluator()["mse"] == pytest.approx(plain_mse(field, loader, normalizer.inverse_transform), rel=1e-5)
-    assert kept(evaluator) >= {"tracing and hoisting", "lanes", "rows per call"}, evaluator.explain()
+    assert used(evaluator) >= {"tracing", "workers", "regrouping"}, evaluator.explain()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
-from toys import kept
+from toys import used
 
 from fuseval import AtomisticEvaluator, collect_predictions
 from fuseval.integrations.ase import CalculatorEvaluator
@@ -39,14 +39,14 @@ def cells(request, tmp_path):
 
 @pytest.mark.parametrize("name", ["mace", "nequip"])
 @pytest.mark.parametrize("tune", [False, True])
-def test_the_errors_that_the_package_computes(every_lever, cells, name, tune):
+def test_the_errors_that_the_package_computes(every_optimization, cells, name, tune):
     pytest.importorskip(name)
     model, loader, own = getattr(frameworks, name)(cells, 4)
     options = {"atomic_energies": torch.ones(119), "energy_per_atom": name != "mace", "tune": tune}
     evaluator = AtomisticEvaluator(model, loader, frameworks.TARGETS, **options)
     assert evaluator() == pytest.approx(own(), rel=1e-5)
     assert list(evaluator.report().breakdowns["element"]) == list(frameworks.SPECIES)
-    assert not tune or kept(evaluator) >= {"fusion", "lanes", "rows per call"}, evaluator.explain()
+    assert not tune or used(evaluator) >= {"row_fusion", "workers", "regrouping"}, evaluator.explain()
     energies = collect_predictions(model, loader, "cpu", ["energy"], **options)["energy"]
     assert float((energies[0] - energies[1]).abs().mean()) == pytest.approx(evaluator()["energy_mae"], rel=1e-5)
 

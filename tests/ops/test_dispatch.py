@@ -51,7 +51,7 @@ def test_the_builds_for_older_processors(capability):
     if capability == "avx2" and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("this processor has no AVX2")
     tests = Path(__file__).parents[1]
-    files = [str(tests / name) for name in ("ops/test_fields.py", "ops/test_atoms.py", "engine/test_layers.py")]
+    files = [str(tests / name) for name in ("ops/test_fields.py", "ops/test_atoms.py", "compiler/test_layers.py")]
     result = python(
         "-m", "pytest", "-qx", "-k", "not (torch or triton or cuda or billion)", *files, ATEN_CPU_CAPABILITY=capability
     )

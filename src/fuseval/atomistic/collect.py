@@ -1,24 +1,18 @@
 """All of a potential's predictions beside their labels."""
 
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..engine.engine import Engine
+from ..runtime.runtime import Runtime
+from .accumulator import Accumulator
 from .conventions import Convention, target_list
 from .e0 import e0_table
-from .job import Prediction
 from .pairs import scored
-from .tally import Tally
+from .prediction import Prediction
 from .traversal import traverse
-
-_PATIENCE = 1.0  # seconds that a model's first pass runs before it is worth planning for
-
-# Each model's plans. They hold no weights, and go when the model does.
-_ENGINES: dict[int, Engine] = {}
 
 
 def collect_predictions(
@@ -43,15 +37,8 @@ def collect_predictions(
     Energies come in float64. The other arguments are those of `AtomisticEvaluator`.
     """
     targets = target_list(targets)
-    engine = Engine(tune, compile, precision, graphs, process_group, progress)
-    if hasattr(model, "__weakref__"):
-        if id(model) not in _ENGINES:
-            _ENGINES[id(model)] = Engine()
-            weakref.finalize(model, _ENGINES.pop, id(model))
-        engine.share(_ENGINES[id(model)])
+    runtime = Runtime(tune, compile, precision, graphs, process_group, progress)
     table = e0_table(atomic_energies, loader)
-    tally = Tally(targets, table, energy_per_atom, sums=False, pairs=targets)
-    totals = traverse(
-        engine, Prediction(model, device, targets, recurring=False), loader, convention, tally, patience=_PATIENCE
-    )
+    accumulator = Accumulator(targets, table, energy_per_atom, sums=False, pairs=targets)
+    totals = traverse(runtime, Prediction(model, device, targets, recurring=False), loader, convention, accumulator)
     return {target: scored(*pairs) for target in targets if (pairs := totals.pairs(target))}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..engine.internals import unwrap
+from ..compiler.internals import unwrap
 
 
 class Target(NamedTuple):

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ..engine.engine import Engine
-from ..engine.evaluator import Evaluator
+from ..runtime.evaluator import Evaluator
+from ..runtime.runtime import Runtime
+from .accumulator import Accumulator
 from .conventions import Convention, convention_of, target_list
 from .e0 import e0_table
-from .job import Prediction
 from .metrics import NamedMetric, is_by_target, metrics_by_target
+from .prediction import Prediction
+from .structures import Structures
 from .summary import summarise
-from .tally import Tally
-from .traversal import Loaded, traverse
+from .traversal import traverse
 
 
 class AtomisticEvaluator(Evaluator):
@@ -34,7 +35,7 @@ class AtomisticEvaluator(Evaluator):
         cache: read the loader once, and keep its batches on the device.
         fit_residual: first take out the per-element energies that best explain the energy errors.
         keep_pairs: keep all predictions and labels in the report, for its parity plots.
-        tune, compile, precision, graphs, process_group, progress: see `Engine`.
+        tune, compile, precision, graphs, process_group, progress: see `Options`.
     """
 
     def __init__(
@@ -63,19 +64,19 @@ class AtomisticEvaluator(Evaluator):
         self.targets, self.metrics, self.groups = targets, metrics, groups
         self.atomic_energies, self.energy_per_atom, self.fit_residual = atomic_energies, energy_per_atom, fit_residual
         self.cache, self.keep_pairs = cache, keep_pairs
-        self.engine = Engine(tune, compile, precision, graphs, process_group, progress)
-        self._cached: tuple[Any, Any, list[Loaded]] | None = None
+        self.runtime = Runtime(tune, compile, precision, graphs, process_group, progress)
+        self._cached: tuple[Any, Any, list[Structures]] | None = None
         self._metrics()
 
     def __call__(self) -> dict[str, float]:
         self._report = None
         metrics = self._metrics()
         table = e0_table(self.atomic_energies, self.loader)
-        tally = Tally.for_metrics(metrics, table, self.energy_per_atom, self.fit_residual, self.keep_pairs)
-        job = Prediction(self.model, self.device, list(metrics), recurring=self.cache)
+        accumulator = Accumulator.for_metrics(metrics, table, self.energy_per_atom, self.fit_residual, self.keep_pairs)
+        prediction = Prediction(self.model, self.device, list(metrics), recurring=self.cache)
         group_key = self.groups if isinstance(self.groups, str) else None
-        cache = self._cache((job.device, self.convention, group_key, self.engine.process_group))
-        totals = traverse(self.engine, job, self.loader, self.convention, tally, group_key, cache)
+        cache = self._cache((prediction.device, self.convention, group_key, self.runtime.process_group))
+        totals = traverse(self.runtime, prediction, self.loader, self.convention, accumulator, group_key, cache)
         self._report = summarise(totals, metrics, self.groups, self.energy_per_atom, self.fit_residual, self.keep_pairs)
         return dict(self._report.metrics)
 
@@ -109,7 +110,7 @@ class AtomisticEvaluator(Evaluator):
                 raise ValueError(f"groups has {labels} labels for a data set of {structures} structures.")
         return metrics
 
-    def _cache(self, settings: Any) -> list[Loaded] | None:
+    def _cache(self, settings: Any) -> list[Structures] | None:
         if not self.cache:
             self._cached = None
             return None

@@ -1,33 +1,45 @@
-"""A batch of structures that can be merged with others, split and padded, whatever its framework."""
+"""A batch of structures that can be merged with others and split, whatever its framework."""
 
 import functools
-from collections.abc import Container, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.source import delivered
+from ..runtime.loading import delivered
 from .batches import counts_of, owner_of
 from .conventions import Convention
 from .shapes import CONSTANTS, FROM_ATOMS, Shape, shape_of
 
 
-class Withheld(Mapping[Any, Any]):
-    """Stands for a field that can't follow its rows. A model that reads it fails, and gets the loader's own batches."""
+class Origin(NamedTuple):
+    """Where a batch came from."""
 
-    def __getitem__(self, *_: Any) -> Any:
-        raise NotImplementedError("the model reads a list or a dict in its batch, which can't be regrouped or traced")
-
-    __iter__ = __len__ = __getitem__
+    number: int
+    size: int
+    indices: Sequence[int] | None
+    groups: Any  # a label per structure, or None
 
 
 class Structures:
     """`template` is the loader's batch, for its type. Rows that are derived from others are given their `cut`."""
 
-    def __init__(self, template: Any, fields: dict[str, Any], convention: Convention, **known: Shape | str) -> None:
-        self.template, self.fields, self.convention = template, fields, convention
+    regrouped = False  # whether the template's own counts may be out of date
+
+    def __init__(
+        self,
+        template: Any,
+        fields: dict[str, Any],
+        convention: Convention,
+        origins: Sequence[Origin] = (),
+        **known: Any,
+    ) -> None:
+        self.template = template
+        self.fields = fields
+        self.convention = convention
+        self.origins = origins  # of the loader's batches that it is made of
         vars(self).update(known)
 
     @functools.cached_property
@@ -47,7 +59,8 @@ class Structures:
         return self.with_tensors([delivered(value, device) for value in self.tensors()])
 
     def owned(self) -> "Structures":
-        return self.to(torch.device("cpu")) if counts_of(self.fields, self.convention).is_cpu else self
+        on_host = counts_of(self.fields, self.convention).is_cpu
+        return self.with_tensors([value.detach().clone() for value in self.tensors()]) if on_host else self
 
     @property
     def size(self) -> tuple[int, int]:
@@ -76,16 +89,14 @@ class Structures:
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Structures":
         rest = iter(tensors)
         fields = {name: next(rest) if isinstance(value, Tensor) else value for name, value in self.fields.items()}
-        return Structures(self.template, fields, self.convention, cut=self.cut)
+        return Structures(self.template, fields, self.convention, self.origins, cut=self.cut)
 
-    def for_replay(self, tensors: Sequence[Tensor]) -> "Structures":
-        rows = self.with_tensors(tensors)
-        rows.fields |= {name: Withheld() for name, value in rows.fields.items() if isinstance(value, list | Mapping)}
-        return rows
+    @functools.cached_property
+    def tensor_names(self) -> list[str]:
+        return [name for name, value in self.fields.items() if isinstance(value, Tensor)]
 
-    def poisoned(self, factor: float) -> "Structures":
-        moved = {name: self.fields[name] * factor for name in self.convention.geometry if name in self.fields}
-        return Structures(self.template, self.fields | moved, self.convention, cut=self.cut)
+    def calls(self) -> Sequence["Structures"]:
+        return [self]
 
     def _with(self, fields: dict[str, Any], atoms: np.ndarray, edges: np.ndarray) -> "Structures":
         """Fill in the fields that follow from the numbers of atoms."""
@@ -97,7 +108,6 @@ class Structures:
                 fields[name] = (
                     values.tolist() if isinstance(like, list) else _like(values, like).view(-1, *like.shape[1:])
                 )
-        fields |= {name: Withheld() for name, value in self.fields.items() if isinstance(value, Mapping)}
         return Structures(
             self.template, self.fields | fields, self.convention, cut=Shape(atoms, edges, self.shape.kinds)
         )
@@ -128,7 +138,8 @@ class Structures:
         return self._with(fields, *last)
 
     def merge(self, others: Sequence["Structures"]) -> "Structures":
-        parts, fields = [self, *others], dict[str, Any]()
+        parts = [self, *others]
+        fields: dict[str, Any] = {}
         shapes = [part.shape for part in parts if part.shape is not None]
         for name, kind in shapes[0].kinds.items():
             values = [part._grouped_fields[name] for part in parts]
@@ -139,45 +150,26 @@ class Structures:
                 fields[name] = (
                     torch.cat(values) if isinstance(values[0], Tensor) else [v for value in values for v in value]
                 )
-        return self._with(fields, *(np.concatenate(column) for column in list(zip(*shapes, strict=True))[:2]))
-
-    def padded(
-        self, structures: int, atoms: int, edges: int, only: Container[str] | None = None
-    ) -> "Structures | None":
-        """With dummy structures that bring the batch to this size; None if they can't.
-
-        The first dummy is the batch's first edge, many times over; the others are single atoms. Fields
-        that are not in `only` are left as they are.
-        """
-        assert self.shape is not None and self.shape.grouped
-        own_atoms, own_edges, kinds, _ = self.shape
-        more = structures - len(own_atoms), atoms - int(own_atoms.sum()), edges - int(own_edges.sum())
-        if not (0 < more[0] < more[1] and (more[2] == 0 or 0 < more[2] < edges)):
-            return None
-        pairs, source = self.fields.get(self.convention.edges), int((own_edges > 0).argmax())
-        picks = (torch.arange(more[1], device=self.tensors()[0].device) > 0).long()
-        picks = pairs[:, 0][picks] if pairs is not None and pairs.numel() else picks * 0
-        fields = {}
-        for name, kind in kinds.items():
-            value = self.fields[name]
-            if not isinstance(value, Tensor) or not (only is None or name in only):
-                continue
-            if kind == "edges":
-                pair = torch.arange(atoms - more[1], atoms - more[1] + 2, device=value.device, dtype=value.dtype)
-                fields[name] = torch.cat([value, pair[:, None].expand(2, more[2])], 1)
-            elif kind == "atom":
-                fields[name] = torch.cat([value, value.index_select(0, picks)])
-            elif kind == "edge":
-                fields[name] = torch.cat([value, value[:1].expand(more[2], *value.shape[1:])])
-            elif kind in ("structure", "cell"):
-                rows = len(value) // len(own_atoms)
-                fields[name] = torch.cat([value, *[value[rows * source : rows * (source + 1)]] * more[0]])
-        ones = [1] * (more[0] - 1)
-        return self._with(
-            fields,
-            np.append(own_atoms, [more[1] - len(ones), *ones]),
-            np.append(own_edges, [more[2]] + [0] * len(ones)),
+        merged = self._with(
+            fields, np.concatenate([s.atoms for s in shapes]), np.concatenate([s.edges for s in shapes])
         )
+        merged.origins = [origin for part in parts for origin in part.origins]
+        return merged
+
+    def cropped(self, edges: int) -> "Structures":
+        """Of a single structure: its first edges, and the atoms that they join. Without edges, as many atoms."""
+        assert self.shape is not None
+        kinds = self.shape.kinds
+        pairs: Any = self.fields.get(self.convention.edges)
+        if pairs is None or not pairs.numel():
+            atoms = torch.arange(min(edges, self.size[1]), device=self.tensors()[0].device)
+        else:
+            atoms, pairs = pairs[:, :edges].unique(return_inverse=True)
+        tensors = {name: kind for name, kind in kinds.items() if isinstance(self.fields[name], Tensor)}
+        fields = {name: self.fields[name][atoms] for name, kind in tensors.items() if kind == "atom"}
+        fields |= {name: self.fields[name][:edges] for name, kind in tensors.items() if kind == "edge"}
+        fields |= {name: pairs.to(self.fields[name].dtype) for name, kind in tensors.items() if kind == "edges"}
+        return self._with(fields, np.array([len(atoms)]), np.minimum(self.shape.edges, edges))
 
 
 def _like(values: np.ndarray, like: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from torch import Tensor
 from ..ops import error_stats
 from ..ops.scoring.error_stats import ErrorStats, merged
 from ..report import Measure, Report
+from .accumulator import Totals
 from .conventions import TARGETS
 from .e0 import compositions
 from .elements import SYMBOLS
 from .metrics import FORMULAS, NamedMetric, formula_name
 from .pairs import scored
-from .tally import Totals
 
 
 def _constant(value: float, _: np.ndarray) -> float:

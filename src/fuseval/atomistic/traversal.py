@@ -1,80 +1,72 @@
 """One pass of a potential over a loader: what the evaluator and `collect_predictions` share."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ..engine.engine import Engine
-from ..engine.guard import Guard
-from ..engine.ranks import Ranks
-from ..engine.source import Batches, delivered
 from ..ops.fallback import float64_home
+from ..runtime.loading import Batches, delivered
+from ..runtime.ranks import Ranks
+from ..runtime.runtime import Results, Runtime
+from .accumulator import Accumulator, Share, Totals
 from .batches import complete, counts_of, fields_of
 from .conventions import Convention, convention_of
-from .job import Prediction
-from .structures import Structures
-from .tally import Origin, Share, Tally, Totals
-
-Loaded = tuple[Structures, Origin]
+from .prediction import Prediction
+from .structures import Origin, Structures
 
 
 def traverse(
-    engine: Engine,
-    job: Prediction,
+    runtime: Runtime,
+    prediction: Prediction,
     loader: Iterable[Any],
     convention: Convention | str | None,
-    tally: Tally,
+    accumulator: Accumulator,
     group_key: str | None = None,
-    cache: list[Loaded] | None = None,
-    patience: float = 0.0,
+    cache: list[Structures] | None = None,
 ) -> Totals:
-    """Fill `tally` on every rank, and return the totals. An empty `cache` is filled; a full one is read instead."""
-    ranks = Ranks(engine.process_group)
+    """Fill `accumulator` on every rank, and return the totals. An empty `cache` is filled; a full one is read."""
+    copy = cache is not None or prediction.device.type != "cpu"
+    read = runtime.read(loader, 0, None, lambda batches: _read(batches, prediction, convention, group_key, copy))
 
-    def share() -> Share:
-        with Guard(job.model, job.device, seed=0, grad=True)(), contextlib.ExitStack() as stack:
-            if tally.table is not None:
-                tally.table = delivered(tally.table, float64_home(job.device))
-            loaded: Iterable[Loaded]
-            if cache:
-                loaded, count = cache, len(cache)
-            else:
-                batches, count = engine.source.open(loader, 0, None, ranks)  # type: ignore[assignment]
-                stack.enter_context(contextlib.closing(batches))
-                loaded = _read(batches, job, convention, group_key, copy=cache is not None or job.device.type != "cpu")
-            if cache is not None and not cache:
-                loaded = list(loaded)
-                cache.extend(loaded)
+    def start(ranks: Ranks) -> tuple[Iterable[Structures], int | None]:
+        if cache:
+            return cache, len(cache)
+        batches, count = read(ranks)
+        return batches if cache is None else _filling(cache, batches), count
 
-            def structures() -> Iterator[Structures]:
-                for batch, origin in loaded:
-                    tally.origins.append(origin)
-                    yield batch
+    def score(results: Results[Structures]) -> Share:
+        if accumulator.table is not None:
+            accumulator.table = delivered(accumulator.table, float64_home(prediction.device))
+        for structures, outputs in results:
+            accumulator.add(structures, outputs)
+        return accumulator.close()
 
-            engine.run(job, structures(), count, tally.add, patience)
-            return tally.close()
+    return Totals(runtime.run(prediction, start, 0, score))
 
-    return Totals(ranks.gather(share, job.device))
+
+def _filling(cache: list[Structures], batches: Iterable[Structures]) -> Iterator[Structures]:
+    """The cache stays empty if the loader fails."""
+    cache.extend(list(batches))
+    yield from cache
 
 
 def _read(
-    batches: Batches, job: Prediction, given: Convention | str | None, group_key: str | None, copy: bool
-) -> Iterator[Loaded]:
+    batches: Batches, prediction: Prediction, given: Convention | str | None, group_key: str | None, copy: bool
+) -> Iterator[Structures]:
     convention = None
     for number, data, indices, owned in batches:
         if not owned:
             continue
         fields = fields_of(data)
         convention = convention or convention_of(given, fields)
-        complete(fields, convention, job.model)
+        complete(fields, convention, prediction.model)
         if size := len(counts_of(fields, convention)):
             groups = None if group_key is None else _groups(fields, group_key, number, size)
-            structures = Structures(data, fields, convention)
-            if copy or not all(value.is_cpu for value in structures.tensors()):
-                structures = structures.to(job.device)
-            yield structures, Origin(number, size, indices if indices and len(indices) == size else None, groups)
+            origin = Origin(number, size, indices if indices and len(indices) == size else None, groups)
+            structures = Structures(data, fields, convention, [origin])
+            elsewhere = copy or not all(value.is_cpu for value in structures.tensors())
+            yield structures.to(prediction.device) if elsewhere else structures
 
 
 def _groups(fields: Mapping[str, Any], key: str, number: int, size: int) -> Any:

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..atomistic.accumulator import Accumulator, Totals
 from ..atomistic.batches import complete
 from ..atomistic.conventions import CONVENTIONS, MECHANICAL
 from ..atomistic.e0 import FITTED, build_e0_lookup
-from ..atomistic.metrics import metrics_by_target
-from ..atomistic.structures import Structures
+from ..atomistic.metrics import NamedMetric, metrics_by_target
+from ..atomistic.structures import Origin, Structures
 from ..atomistic.summary import summarise
-from ..atomistic.tally import Origin, Tally, Totals
 from ..integrations.isolated import isolated_energies
 from ..integrations.labels import composition
 from ..integrations.pairing import OPTIONS, Pairing, listed
@@ -50,8 +50,8 @@ def run(options: argparse.Namespace) -> None:
         _require_known_sides(pairing, metrics, options.fit_residual, formats)
         if fitted and "energy" in metrics:
             table = build_e0_lookup("average", dataset=_energies(pairing))
-        tally = Tally.for_metrics(metrics, table, per_atom, options.fit_residual, keep_pairs)
-        totals = _totals(pairing, tally, formats)
+        accumulator = Accumulator.for_metrics(metrics, table, per_atom, options.fit_residual, keep_pairs)
+        totals = _totals(pairing, accumulator, formats)
 
     metrics = {target: names for target, names in metrics.items() if totals.sums(target).any()}
     if not metrics:
@@ -90,10 +90,10 @@ def _energies(pairing: Pairing) -> Iterator[dict[str, Any]]:
 
 
 def _require_known_sides(
-    pairing: Pairing, metrics: Mapping[str, Sequence[str]], fit_residual: bool, formats: Sequence[StressFormat]
+    pairing: Pairing, metrics: Mapping[str, Sequence[NamedMetric]], fit_residual: bool, formats: Sequence[StressFormat]
 ) -> None:
     for target, names in metrics.items():
-        dependent = [name for name in names if name.lower() not in _SYMMETRIC]
+        dependent = [name for name, _ in names if name.lower() not in _SYMMETRIC]
         dependent += ["--fit-residual"] * (fit_residual and target == "energy")
         dependent += ["the conversion of units"] * (target == "stress" and any(own.unit for own in formats))
         if dependent and pairing.sides.guessed(target):
@@ -103,20 +103,20 @@ def _require_known_sides(
             )
 
 
-def _totals(pairing: Pairing, tally: Tally, formats: Sequence[StressFormat]) -> Totals:
+def _totals(pairing: Pairing, accumulator: Accumulator, formats: Sequence[StressFormat]) -> Totals:
     stress = StressSums()
     for number, chunk in enumerate(pairing):
-        if "stress" in tally.targets and "stress" in chunk.labels.keys() & chunk.predictions:
+        if "stress" in accumulator.targets and "stress" in chunk.labels.keys() & chunk.predictions:
             chunk.labels["stress"] *= formats[0].factor()
             chunk.predictions["stress"] *= formats[1].factor()
             stress.add(chunk.labels["stress"].numpy(), chunk.predictions["stress"].numpy())
         fields = composition(chunk.numbers, chunk.counts) | chunk.labels
         complete(fields, CONVENTIONS["xnn"])
-        tally.origins.append(Origin(number, len(chunk.counts), None, chunk.groups))
-        tally.add(Structures(None, fields, CONVENTIONS["xnn"]), chunk.predictions)
+        origin = Origin(number, len(chunk.counts), None, chunk.groups)
+        accumulator.add(Structures(None, fields, CONVENTIONS["xnn"], [origin]), chunk.predictions)
     if mismatch := stress.mismatch(*formats):
         raise ValueError(f"{mismatch}; {_way_out(mismatch, formats)}")
-    return Totals([tally.close()])
+    return Totals([accumulator.close()])
 
 
 def _way_out(mismatch: Mismatch, formats: Sequence[StressFormat]) -> str:

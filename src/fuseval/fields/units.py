@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.source import delivered
 from ..ops import denormalize
 from ..ops.fallback import float64_home
+from ..runtime.loading import delivered
 from .channels import Channels
 from .stock import is_stock
 

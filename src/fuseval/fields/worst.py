@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..engine.ledger import Columns
-from ..engine.source import delivered
 from ..ops.fallback import wide
+from ..runtime.columns import Columns
+from ..runtime.loading import delivered
 from .metrics import EPSILON
 from .scorer import Scorer
 

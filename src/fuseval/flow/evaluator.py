@@ -1,35 +1,29 @@
 """Validation by sampling: integrate from fixed noise, denormalize, score."""
 
-import contextlib
 import copy
-import dataclasses
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..engine.engine import Engine
-from ..engine.evaluator import Evaluator
-from ..engine.guard import Guard
-from ..engine.internals import unwrap
-from ..engine.job import Outputs
-from ..engine.ranks import Ranks
-from ..engine.source import Batch, delivered
+from ..compiler.internals import unwrap
+from ..fields.accumulator import Accumulator, Share, Truth, summarise
 from ..fields.batches import Key, unpack
 from ..fields.channels import TargetFields, checked_fields
 from ..fields.masks import broadcast_mask
 from ..fields.metrics import resolve
 from ..fields.scorer import Scorer
-from ..fields.tally import Share, Tally, Truth, summarise
 from ..report import Sweep
 from ..report.naming import listed
-from .job import Draws, Sampling
+from ..runtime.evaluator import Evaluator
+from ..runtime.loading import Batches, delivered
+from ..runtime.runtime import Open, Results, Runtime
+from .draws import Draws
 from .noise import Noise
+from .sampling import Sampling, ensembles
 from .solvers import TABLES, check_steps
 
 
@@ -61,7 +55,7 @@ class FlowEvaluator(Evaluator):
         bands: the wavenumbers at which the middle spectral band starts and ends.
         keep_worst: how many of the worst samples the report keeps whole, for its plot.
         ensemble_chunk_size: a cap on the batches of members that are merged into one model call.
-        tune, compile, precision, graphs, process_group, progress: see `Engine`.
+        tune, compile, precision, graphs, process_group, progress: see `Options`.
     """
 
     def __init__(
@@ -111,25 +105,24 @@ class FlowEvaluator(Evaluator):
         self.average, self.spacing, self.bands, self.keep_worst = average, spacing, bands, keep_worst
         self.seed, self.noise = seed, noise
         self.ensemble_size, self.ensemble_chunk_size = max(1, int(ensemble_size)), ensemble_chunk_size
-        self.engine = Engine(tune, compile, precision, graphs, process_group, progress)
+        self.runtime = Runtime(tune, compile, precision, graphs, process_group, progress)
         self._noise = Noise()
         self._scorer()
 
     def __call__(self) -> dict[str, float]:
         self._report = None
-        scorer, job, ranks = self._scorer(), self._job(), Ranks(self.engine.process_group)
+        sampling = self._sampling()
+        scorer = sampling.scorer
 
-        def share() -> Share:
-            tally = Tally(scorer, self.keep_worst)
-            with Guard(self.objective, job.device, self.seed, grad=False)():
-                batches, count = self.engine.source.open(self.data_loader, self.seed, self.max_batches, ranks)
-                with contextlib.closing(batches):
-                    self._sample(self.engine, job, self._read(job, batches), count, tally.add)
-                return tally.close()
+        def score(results: Results[Draws]) -> Share:
+            accumulator = Accumulator(scorer, self.keep_worst)
+            for draws, outputs in results:
+                for members, truth in ensembles(draws, outputs["x"]):
+                    accumulator.add(members, truth)
+            return accumulator.close()
 
-        self._report = summarise(
-            ranks.gather(share, job.device), scorer, self.ensemble_size, self.average, self.keep_worst
-        )
+        shares = self.runtime.run(sampling, self._batches(sampling), self.seed, score)
+        self._report = summarise(shares, scorer, self.ensemble_size, self.average, self.keep_worst)
         return dict(self._report.metrics)
 
     def predictions(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -137,24 +130,14 @@ class FlowEvaluator(Evaluator):
 
         The model is as you left it between batches. Every process yields all of them.
         """
-        scorer, job, engine = self._scorer(), self._job(), dataclasses.replace(self.engine, progress=False)
-        guard, ready = Guard(self.objective, job.device, self.seed, grad=False), []
-        with guard(resumable=True):
-            batches = self.engine.source.open(self.data_loader, self.seed, self.max_batches, Ranks())[0]
-        with contextlib.closing(batches):
-            stream = self._read(job, batches)
-            while True:
-                with guard(resumable=True):
-                    self._sample(
-                        engine,
-                        job,
-                        itertools.islice(stream, 1),
-                        1,
-                        lambda m, t: ready.append(scorer.physical(m, t.target)),
-                    )
-                if not ready:
-                    return
-                yield ready.pop()
+        sampling = self._sampling()
+
+        def physical(results: Results[Draws]) -> Iterator[tuple[Tensor, Tensor]]:
+            for draws, outputs in results:
+                for members, truth in ensembles(draws, outputs["x"]):
+                    yield sampling.scorer.physical(members, truth.target)
+
+        return self.runtime.iterate(sampling, self._batches(sampling), self.seed, physical)
 
     def sweep(self, n_steps: Sequence[int] | int | None = None, solver: Sequence[str] | str | None = None) -> Sweep:
         """Score every combination of step count and fixed-step solver, on the same noise."""
@@ -196,48 +179,29 @@ class FlowEvaluator(Evaluator):
         scorer.check_members(self.ensemble_size)
         return scorer
 
-    def _job(self) -> Sampling:
-        return Sampling(
-            self.objective, self.n_steps, self.solver, self.times, self.solver_kwargs, self.ensemble_chunk_size
-        )
+    def _sampling(self) -> Sampling:
+        solve = self.n_steps, self.solver, self.times, self.solver_kwargs
+        return Sampling(self.objective, self._scorer(), *solve, self.ensemble_chunk_size)
 
-    def _read(self, job: Sampling, batches: Iterator[Batch]) -> Iterator[tuple[list[Draws], Truth]]:
-        """Move this rank's batches to the device, and give each member its noise."""
-        position, keys = 0, (self.condition_key, self.target_key, self.mask_key)
-        draw = self._noise.drawer(unwrap(self.objective), self.seed, self.ensemble_size, job.device, job.state_dtype)
-        for number, data, indices, owned in batches:
-            condition, target, mask = unpack(data, number, *keys, self.prepare, optional_condition=not job.flat)
-            if indices is None or len(indices) != len(target):
-                indices = range(position, position + len(target))
-            position += len(target)
-            if owned and len(target):
-                noise = draw(indices if self.noise == "sample" else [number], target.shape)
-                target = delivered(target, job.device)
-                mask = mask if mask is None else broadcast_mask(delivered(mask, job.device), target)
-                yield job.draws(noise, condition), Truth(number, indices, target, mask)
+    def _batches(self, sampling: Sampling) -> Open[Draws]:
+        """This rank's batches on the device, with noise for each member."""
+        keys = self.condition_key, self.target_key, self.mask_key
+        device = sampling.device
+        draw = self._noise.drawer(unwrap(self.objective), self.seed, self.ensemble_size, device, sampling.state_dtype)
 
-    def _sample(
-        self, engine: Engine, job: Sampling, stream: Iterator[tuple[list[Draws], Truth]], count: int | None,
-        score: Callable[[Tensor, Truth], None],
-    ) -> None:  # fmt: skip
-        """The engine returns rows in order, but in pieces of its own; hand them to `score` batch by batch."""
-        truths: deque[Truth] = deque()
-        done: list[Tensor] = []
+        def with_noise(batches: Batches) -> Iterator[Draws]:
+            position = 0
+            for number, data, indices, owned in batches:
+                condition, target, mask = unpack(
+                    data, number, *keys, self.prepare, optional_condition=not sampling.flat
+                )
+                if indices is None or len(indices) != len(target):
+                    indices = range(position, position + len(target))
+                position += len(target)
+                if owned and len(target):
+                    noise = draw(indices if self.noise == "sample" else [number], target.shape)
+                    target = delivered(target, device)
+                    mask = mask if mask is None else broadcast_mask(delivered(mask, device), target)
+                    yield sampling.draws(noise, condition, Truth(number, indices, target, mask))
 
-        def members() -> Iterator[Draws]:
-            for draws, truth in stream:
-                truths.append(truth)
-                yield from draws
-
-        def consume(_: Draws, outputs: Outputs) -> None:
-            rows = outputs["x"]
-            while len(rows):
-                missing = self.ensemble_size * len(truths[0].target) - sum(map(len, done))
-                done.append(rows[:missing])
-                if len(rows) >= missing:
-                    truth = truths.popleft()
-                    score((torch.cat(done) if len(done) > 1 else done[0]).view(-1, *truth.target.shape), truth)
-                    done.clear()
-                rows = rows[missing:]
-
-        engine.run(job, members(), count and count * self.ensemble_size, consume)
+        return self.runtime.read(self.data_loader, self.seed, self.max_batches, with_noise)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.source import delivered
+from ..runtime.loading import delivered
+from ..runtime.randomness import RandomStream
 
 KEPT_BYTES = 64 << 20
 
@@ -61,9 +62,5 @@ class Noise:
 def _draw(source: Any, seed: int, shape: tuple[int, int]) -> Tensor:
     if source is None:
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-    state = torch.get_rng_state()
-    try:
-        torch.default_generator.manual_seed(seed)
+    with RandomStream(seed, torch.device("cpu"))():
         return source(shape, "cpu").reshape(shape).cpu()
-    finally:
-        torch.set_rng_state(state)

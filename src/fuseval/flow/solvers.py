@@ -72,20 +72,22 @@ def _schedule(solver: str, n_steps: int, times: tuple[float, ...] | None, real: 
 
 
 def integrate(
-    velocity: Callable[[Tensor, float], Tensor], x: Tensor, stages: Schedule, halt: threading.Event | None = None
+    velocity: Callable[[Tensor, int], Tensor], x: Tensor, stages: Schedule, halt: threading.Event | None = None
 ) -> Tensor:
     """Solve `x' = velocity(x, t)`. Only the current step is held, so memory is flat in the steps.
 
-    `velocity` returns a tensor of the shape, dtype and device of `x`.
+    `velocity` takes the state and the number of its stage, and returns a tensor of the shape, dtype and device of `x`.
     """
-    state, rk_stage = x, stepper(x)
+    state = x
+    rk_stage = stepper(x)
     slopes: list[Tensor] = []
-    for time, weights, last in stages:
+    for number, (_, weights, last) in enumerate(stages):
         if halt is not None and halt.is_set():
             raise InterruptedError("the pass was stopped")
-        slope = velocity(state, time)
+        slope = velocity(state, number)
         slopes.append(slope if last else slope.clone())  # the model may return the same buffer next time
         state = rk_stage(x, slopes, weights)
         if last:
-            x, slopes = state, []
+            x = state
+            slopes = []
     return x

@@ -45,7 +45,8 @@ class VelocityField(nn.Module):
             if solver in TABLES:
                 if options:
                     raise TypeError(f"solver {solver!r} takes no options; got {', '.join(options)}. Is it misspelt?")
-                return integrate(velocity, x_init, schedule(solver, n_steps, times, x_init.dtype))
+                stages = schedule(solver, n_steps, times, x_init.dtype)
+                return integrate(lambda x, number: velocity(x, stages[number].time), x_init, stages)
             try:
                 from torchdiffeq import odeint
             except ImportError as error:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from ..engine.evaluator import Evaluator
+from ..runtime.evaluator import Evaluator
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -69,16 +69,16 @@ class ValidationCallback(pl.Callback):
             return
         if not isinstance(self.evaluator, Evaluator):
             self.evaluator = self.evaluator(module)
-        engine = self.evaluator.engine
-        own = engine.process_group, engine.source.transfer
+        runtime = self.evaluator.runtime
+        own = runtime.process_group, runtime.reader.transfer
         try:
-            if trainer.world_size > 1 and engine.process_group is None:
-                engine.process_group = dist.group.WORLD
-            engine.source.transfer = _transfer(trainer, module)
+            if trainer.world_size > 1 and runtime.process_group is None:
+                runtime.process_group = dist.group.WORLD
+            runtime.reader.transfer = _transfer(trainer, module)
             with _validating(trainer, module):
                 metrics = self.evaluator()
         finally:
-            engine.process_group, engine.source.transfer = own
+            runtime.process_group, runtime.reader.transfer = own
         self._scored = weights
         module.log_dict({self.prefix + name: value for name, value in metrics.items()}, batch_size=1, sync_dist=True)
 

@@ -1,16 +1,13 @@
 """CPU kernels for the layers that dominate a model call; all in float32, and the matrix products in float64 too.
 
-Their torch versions are the layers themselves. The engine puts these in their place, without the checks of the
+Their torch versions are the layers themselves. The compiler puts these in their place, without the checks of the
 public ops: it has seen the shapes and dtypes in a call that torch accepted.
 
-A layer writes rows of channels, one after another. Its last four arguments say what becomes of them:
-- `shape` and `strides`: how the result views that memory. So an image, `(B, C, *grid)`, is channels-last.
-- `steps` and `operands`: elementwise work, done while the rows are in the cache. A step is three numbers: an
-  `Action`, `repeat` and `period`. One that takes an operand pairs row `r` with its row `r // repeat % period`.
+A layer writes rows of channels, one after another. Its first argument, a `Result`, says what becomes of them.
 """
 
-import enum
-from typing import Sequence  # noqa: UP035 - torch 2.6 infers the schema of a custom op from this spelling only
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,9 +15,9 @@ from torch import Tensor
 from ..dispatch import cpu_kernels
 
 Ints = Sequence[int]
-
-# `leaky_relu` takes its slope as an operand.
-Action = enum.IntEnum("Action", "add mul relu leaky_relu silu gelu gelu_tanh tanh sigmoid", start=0)
+# The shape and the strides with which the result views that memory, so that an image can be channels-last; and the
+# code and the contiguous operands of an epilogue, or None and nothing.
+Result = tuple[Ints, Ints, Tensor | None, Sequence[Tensor]]
 
 _STRIP = 16
 _POINTS = {1: 1, 3: 6, 5: 8, 7: 8}  # multiplications per tile along an axis with that many taps
@@ -38,8 +35,17 @@ def _dense_rows(value: Tensor) -> Tensor:
     return value if value.stride(-1) == 1 else value.clone(memory_format=torch.contiguous_format)
 
 
-def _epilogue(steps: Ints, operands: Sequence[Tensor]) -> tuple[Ints, list[Tensor]]:
-    return steps, [operand.contiguous() for operand in operands]
+def _start(result: Result, like: Tensor) -> tuple[Tensor, tuple[Tensor | None, list[Tensor]]]:
+    """The memory to write, and the epilogue as the kernels take it."""
+    shape, strides, code, operands = result
+    return like.new_empty_strided(shape, strides), (code, [operand.contiguous() for operand in operands])
+
+
+def pointwise(result: Result, channels: int) -> Tensor:
+    """An epilogue with no layer before it."""
+    out, epilogue = _start(result, result[3][0])
+    cpu_kernels().pointwise(out, epilogue, out.numel() // channels, channels)
+    return out
 
 
 def pack(matrix: Tensor) -> Tensor:
@@ -50,32 +56,25 @@ def pack(matrix: Tensor) -> Tensor:
     return out
 
 
-def linear(
-    x: Tensor, packed: Tensor, bias: Tensor | None, columns: int,
-    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
-) -> Tensor:  # fmt: skip
+def linear(result: Result, x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tensor:
     """`x @ matrix + bias` for `(M, K)` rows."""
-    out = x.new_empty_strided(shape, strides)
-    cpu_kernels().linear(out, _epilogue(steps, operands), x.contiguous(), packed, _plain(bias), *x.shape, columns)
+    out, epilogue = _start(result, x)
+    cpu_kernels().linear(out, epilogue, x.contiguous(), packed, _plain(bias), *x.shape, columns)
     return out
 
 
-def bmm(
-    a: Tensor, b: Tensor, bias: Tensor | None, shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor]
-) -> Tensor:
+def bmm(result: Result, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """`a @ b + bias[:, None]` for `(B, M, K)` and `(B, K, N)`."""
-    out, a, b = a.new_empty_strided(shape, strides), _dense_rows(a), b if b.stride(1) == 1 else _dense_rows(b)
-    cpu_kernels().bmm(
-        out, _epilogue(steps, operands), a, b, _plain(bias), (a.stride(), b.stride()), a.shape, b.shape[2]
-    )
+    out, epilogue = _start(result, a)
+    a = _dense_rows(a)
+    b = b if b.stride(1) == 1 else _dense_rows(b)
+    cpu_kernels().bmm(out, epilogue, a, b, _plain(bias), (a.stride(), b.stride()), a.shape, b.shape[2])
     return out
 
 
-def mix_planes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor]
-) -> Tensor:
+def mix_planes(result: Result, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A convolution with one tap that stays channels-first: each row is a whole plane."""
-    return bmm(weight.flatten(1).expand(x.shape[0], -1, -1), x.flatten(2), bias, shape, strides, steps, operands)
+    return bmm(result, weight.flatten(1).expand(x.shape[0], -1, -1), x.flatten(2), bias)
 
 
 def transformed(size: Ints, stride: Ints) -> tuple[int, int]:
@@ -87,7 +86,7 @@ def transformed(size: Ints, stride: Ints) -> tuple[int, int]:
 
 
 def pack_filters(weight: Tensor, extent: Ints) -> Tensor:
-    """Prepare `(outputs, inputs, *size)` weights for `convolution`. `extent` comes from `transformed`."""
+    """Prepare `(outputs, inputs, *size)` weights for `convolution`. `extent` is `transformed`, or (1, 1)."""
     (outputs, inputs), (height, width) = weight.shape[:2], extent
     weight = weight.reshape(outputs, inputs, -1, height * width).transpose(1, 2).contiguous()
     depth = weight.shape[1] * inputs
@@ -102,7 +101,7 @@ def convolution_geometry(grid: Ints, sources: Sequence[Ints], size: Ints, stride
     `sources` holds, for each position on each padded axis, its position in `grid`, or -1 for a zero. That
     covers every kind of padding, and upsampling too.
     """
-    numbers = [*transformed(size, stride), *(1, 1, 1, 1, 1, 0) * (3 - len(grid))]
+    numbers = [1, 1, 1, 1, 1, 0] * (3 - len(grid))
     for extent, positions, taps, step, gap in zip(grid, sources, size, stride, dilation, strict=True):
         steps, unread = divmod(len(positions) - 1 - (taps - 1) * gap, step)
         numbers += [extent, steps + 1, taps, step, gap, *positions[: len(positions) - unread]]
@@ -110,44 +109,40 @@ def convolution_geometry(grid: Ints, sources: Sequence[Ints], size: Ints, stride
 
 
 def convolution(
-    x: Tensor, packed: Tensor, bias: Tensor | None, geometry: Tensor, outputs: int,
-    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
-) -> Tensor:  # fmt: skip
-    """`geometry` holds `convolution_geometry` in int64."""
-    out, points = x.new_empty_strided(shape, strides), x.movedim(1, -1).contiguous()
-    cpu_kernels().convolution(
-        out, _epilogue(steps, operands), points, packed, _plain(bias), geometry, *x.shape[:2], outputs
-    )
+    result: Result, x: Tensor, packed: Tensor, bias: Tensor | None, geometry: Tensor, outputs: int
+) -> Tensor:
+    """`geometry` holds, in int64, the extent that the filters were packed for and then `convolution_geometry`."""
+    out, epilogue = _start(result, x)
+    points = x.movedim(1, -1).contiguous()
+    cpu_kernels().convolution(out, epilogue, points, packed, _plain(bias), geometry, *x.shape[:2], outputs)
     return out
 
 
 def group_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, epsilon: float,
-    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
-) -> Tensor:  # fmt: skip
-    out, points, (samples, channels) = x.new_empty_strided(shape, strides), x.movedim(1, -1).contiguous(), x.shape[:2]
-    sizes = samples, x.numel() // (samples * channels), channels, groups
-    cpu_kernels().group_norm(out, _epilogue(steps, operands), points, _plain(weight), _plain(bias), *sizes, epsilon)
+    result: Result, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, epsilon: float
+) -> Tensor:
+    out, epilogue = _start(result, x)
+    samples, channels, *grid = x.shape
+    points = x.movedim(1, -1).contiguous()
+    sizes = samples, math.prod(grid), channels, groups
+    cpu_kernels().group_norm(out, epilogue, points, _plain(weight), _plain(bias), *sizes, epsilon)
     return out
 
 
 def layer_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, channels: int, epsilon: float,
-    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
-) -> Tensor:  # fmt: skip
-    out, inputs = x.new_empty_strided(shape, strides), (x.contiguous(), _plain(weight), _plain(bias))
-    cpu_kernels().layer_norm(out, _epilogue(steps, operands), *inputs, x.numel() // channels, channels, epsilon)
+    result: Result, x: Tensor, weight: Tensor | None, bias: Tensor | None, channels: int, epsilon: float
+) -> Tensor:
+    out, epilogue = _start(result, x)
+    inputs = x.contiguous(), _plain(weight), _plain(bias)
+    cpu_kernels().layer_norm(out, epilogue, *inputs, x.numel() // channels, channels, epsilon)
     return out
 
 
-def attention(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float,
-    shape: Ints, strides: Ints, steps: Ints, operands: Sequence[Tensor],
-) -> Tensor:  # fmt: skip
+def attention(result: Result, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """`softmax(scale q kᵀ) v` for `(B, heads, tokens, width)` inputs. The rows run over B, the tokens and the heads."""
-    out, inputs = queries.new_empty_strided(shape, strides), list(map(_dense_rows, (queries, keys, values)))
-    sizes = [v.stride() for v in inputs], queries.shape, keys.shape[2]
-    cpu_kernels().attention(out, _epilogue(steps, operands), inputs, *sizes, scale)
+    out, epilogue = _start(result, queries)
+    inputs = list(map(_dense_rows, (queries, keys, values)))
+    cpu_kernels().attention(out, epilogue, inputs, [v.stride() for v in inputs], queries.shape, keys.shape[2], scale)
     return out
 
 

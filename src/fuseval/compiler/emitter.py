@@ -1,0 +1,117 @@
+"""Adds nodes to a graph in normal form: one spelling for each thing, and each value computed once."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import views
+from .internals import TO_COPY, aten
+from .nodes import Role, dense_meta, meta_of, role_of, shape_of
+from .sizes import Shape, Size
+from .tracing.trace import Location, TensorMeta
+from .views import EXPAND, PERMUTE, RESHAPE, SCATTERS, SLICE, View
+
+FULL = aten.full.default
+
+
+class Emitter:
+    def __init__(self, dynamic: Collection[int]) -> None:
+        self.graph = fx.Graph()
+        self.dynamic = dynamic  # the symbols that only the running call can tell
+        self.location: Location | None = None
+        self._known: dict[Any, fx.Node] = {}
+
+    def placeholder(self, name: str, role: Role, meta: TensorMeta | None) -> fx.Node:
+        node = self.graph.placeholder(name)
+        node.meta["role"] = int(role)
+        if meta is not None:
+            node.meta["tensor"] = meta
+        return node
+
+    def call(self, target: Any, args: Sequence[Any], meta: TensorMeta | None, kwargs: Any = None) -> fx.Node:
+        sizes: list[Size] = []
+        key = target, _key(args, sizes), _key(list(kwargs.items()), sizes) if kwargs else None
+        if key not in self._known:
+            self._known[key] = self._node(target, args, meta, kwargs, sizes)
+        return self._known[key]
+
+    def effect(self, target: Any, args: Sequence[Any], meta: TensorMeta | None = None, kwargs: Any = None) -> fx.Node:
+        """A node that runs in every call, in its place, even if nothing uses it."""
+        node = self._node(target, args, meta, kwargs, [])
+        node.meta["role"] |= Role.STATE.value
+        node.meta["effect"] = True
+        return node
+
+    def _node(self, target: Any, args: Any, meta: TensorMeta | None, kwargs: Any, sizes: list[Size]) -> fx.Node:
+        name = target.__name__.partition(".")[0].strip("_")
+        node = self.graph.create_node("call_function", target, tuple(args), kwargs, name)
+        role = role_of(node.all_input_nodes)
+        if sizes:
+            late = any(symbol in self.dynamic for size in sizes for symbol in size.symbols)
+            role = (role | Role.STATE.value) if late else (role or Role.CONTEXT.value)
+        node.meta["role"] = role
+        node.meta["location"] = self.location
+        if meta is not None:
+            node.meta["tensor"] = meta
+        return node
+
+    def item(self, results: fx.Node, position: int, meta: TensorMeta | None) -> fx.Node:
+        return self.call(operator.getitem, (results, position), meta)
+
+    def full(self, meta: TensorMeta, value: Any) -> fx.Node:
+        return self.call(FULL, (list(meta.shape), value), meta, {"dtype": meta.dtype, "device": meta.device})
+
+    def view(self, x: Any, view: View, recorded: TensorMeta | None = None) -> fx.Node:
+        if view.op is PERMUTE:
+            order = view.args[0]
+            if x.target is PERMUTE:
+                return self.view(x.args[0], views.permute(shape_of(x.args[0]), [x.args[1][a] for a in order]), recorded)
+            moved = [axis for axis in order if shape_of(x)[axis] != 1]
+            view = views.reshape(view.shape) if moved == sorted(moved) else view
+        if view.op is RESHAPE and x.target is RESHAPE:
+            x = x.args[0]
+        if view.op in (RESHAPE, EXPAND, SLICE) and view.shape == shape_of(x):
+            return x
+        meta = recorded or dense_meta(view.shape, meta_of(x), view.dtype)
+        if x.target is FULL and view.dtype is None:
+            return self.full(meta, x.args[1])
+        return self.call(view.op, (x, *view.args), meta)
+
+    def reshape(self, x: fx.Node, shape: Shape) -> fx.Node:
+        return self.view(x, views.reshape(shape))
+
+    def like(self, x: fx.Node, meta: TensorMeta) -> fx.Node:
+        """`x` as `copy_` would put it into such a tensor."""
+        own = meta_of(x)
+        if (own.dtype, own.device) != (meta.dtype, meta.device):
+            converted = own._replace(dtype=meta.dtype, device=meta.device)
+            x = self.call(TO_COPY, (x,), converted, {"dtype": meta.dtype, "device": meta.device})
+        return self.view(x, View(EXPAND, (list(meta.shape),), meta.shape))
+
+    def replace_part(self, whole: fx.Node, view: View, part: fx.Node) -> fx.Node:
+        """`whole` with `part` in the place of its `view`."""
+        if view.shape == shape_of(whole):
+            return part
+        return self.call(SCATTERS[view.op], (whole, part, *view.args), meta_of(whole))
+
+    def scalar(self, number: fx.Node, dtype: torch.dtype) -> fx.Node:
+        """A float that changes between passes, as a tensor."""
+        meta = TensorMeta((), dtype, torch.device("cpu"), ())
+        return self.call(aten.scalar_tensor.default, (number,), meta, {"dtype": dtype, "device": meta.device})
+
+
+def _key(items: Sequence[Any], sizes: list[Size]) -> tuple[Any, ...]:
+    """Equal for equal arguments. It also collects the sizes among them."""
+    key = []
+    for item in items:
+        if isinstance(item, list | tuple):
+            item = _key(item, sizes)
+        elif type(item) is Size:
+            sizes.append(item)
+        elif type(item) is not int and not isinstance(item, fx.Node):
+            item = repr(item)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
+        key.append(item)
+    return tuple(key)

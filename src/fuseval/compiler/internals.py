@@ -1,0 +1,185 @@
+"""Every private torch API that fuseval uses.
+
+Dispatch modes and pytrees have kept their place through all supported releases. The rest is looked up when it is
+first needed; if it is gone, the call that needs it is not compiled.
+"""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.data import DataLoader
+
+__all__ = ["tree_flatten", "tree_unflatten"]
+
+aten: Any = torch.ops.aten
+
+# Keys of a module's __dict__ that torch itself manages, and those among them that a forward pass uses.
+CALL_OVERRIDE = "_compiled_call_impl"  # if set, `module(...)` calls it. Copies and pickles leave it out
+BOOKKEEPING = frozenset({*vars(nn.Module()), CALL_OVERRIDE})
+FORWARD_STATE = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+
+
+def _private_op(name: str) -> Any:
+    """If it is gone, a stand-in that no rule ever meets."""
+    return getattr(getattr(aten, name, None), "default", name)
+
+
+CPU_ATTENTION = _private_op("_scaled_dot_product_flash_attention_for_cpu")
+RFFT = _private_op("_fft_r2c")
+INVERSE_RFFT = _private_op("_fft_c2r")
+TO_COPY = _private_op("_to_copy")
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every aten op on this thread."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports Dynamo, which takes a second; `uncompiled` keeps it away
+
+
+class Unreadable(Tensor):
+    """A tensor with a shape and strides, but whose memory nothing can read."""
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def like(cls, layout: Tensor, device: torch.device) -> Any:
+        tensor = Tensor._make_wrapper_subclass(
+            cls, layout.shape, layout.stride(), layout.storage_offset(), None, layout.dtype, torch.strided, device
+        )
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        return tensor
+
+    def reshape_in_place(self, op: Any, *args: Any) -> None:
+        """Apply an op such as `unsqueeze_` to the shape and the strides."""
+        with without_dispatch_modes():
+            op(self, *args)
+
+    def become(self, value: Tensor) -> None:
+        """Turn into an ordinary tensor, in the hands of everyone who holds this one."""
+        torch._C._swap_tensor_impl(self, value.detach())
+        vars(self).clear()
+        self.__class__ = Tensor  # type: ignore[assignment]
+
+
+class Argument(NamedTuple):
+    name: str
+    default: Any
+    keyword_only: bool
+    written: bool
+
+
+def schema_arguments(op: Any) -> list[Argument]:
+    return [
+        Argument(a.name, a.default_value, a.kwarg_only, bool(a.alias_info and a.alias_info.is_write))
+        for a in op._schema.arguments
+    ]
+
+
+def is_composite(op: Any) -> bool:
+    """Whether `op.decompose` can express it in other ops. Only `inference_mode` lets a mode see such an op."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def direct_call(op: Any) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    return getattr(op, "_op", op)
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableTorchDispatch()
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def is_transformed() -> bool:
+    """Whether something is watching this thread's ops or carrying more than values: a tracer, `vmap` or `jvp`."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_gradient_wanted(node: Any) -> bool:
+    """Whether the backward pass that is running goes on to this autograd node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # raised for a leaf whose gradient `autograd.grad` is to return
+        return True
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """How often each tensor was written to. It misses fused optimizers, and writes through `.data`."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def sets_attributes(module: Any) -> bool:
+    """Whether any method of this TorchScript module assigns to one of its attributes."""
+    graphs = (module._c._get_method(name).graph for name in module._c._method_names() if not name.startswith("__"))
+    return any(graph.findNode("prim::SetAttr") is not None for graph in graphs)
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Run `torch.compile`d code as written, so that tracing it neither recompiles nor disables it."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def unwrap(model: Any) -> Any:
+    """The module inside `DistributedDataParallel` and `torch.compile` wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    return unwrap(model._modules["_orig_mod"]) if is_compiled(model) else model
+
+
+def is_compiled(model: Any) -> bool:
+    """Whether it is the wrapper that `torch.compile` returns."""
+    modules = vars(model).get("_modules") if isinstance(model, nn.Module) else None
+    return modules is not None and "_orig_mod" in modules
+
+
+def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
+    """What `module(...)` runs when nothing overrides it."""
+    return module._call_impl
+
+
+def global_hooks() -> list[dict[Any, Any]]:
+    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
+def own_parameters(modules: Iterable[nn.Module]) -> list[Any]:
+    """As `parameters(recurse=False)` gives them, in a tenth of the time."""
+    return [parameter for module in modules for _, parameter in module._parameters.items() if parameter is not None]
+
+
+def switch_autocast(context: torch.autocast, enabled: bool) -> bool:
+    """Set whether entering `context` enables autocast, and return whether it did."""
+    before = context._enabled
+    context._enabled = enabled
+    return before
+
+
+def private_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A copy of `loader` with other attributes, and with no share in its persistent workers."""
+    twin = copy.copy(loader)
+    vars(twin).update(attributes, _iterator=None)
+    return twin

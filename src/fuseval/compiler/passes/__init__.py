@@ -1,0 +1,62 @@
+"""The passes that rewrite a graph, in the order in which they run."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import fx
+
+from ..fusion import fuse_rows
+from ..nodes import remove_dead_nodes
+from ..printing import listing
+from .epilogues import fuse_epilogues
+from .fourier import truncate_transforms
+from .hoisting import tabulate_time
+from .indices import trust_indices
+from .layers import use_layer_kernels
+from .layouts import restore_layouts
+
+
+@dataclass(frozen=True)
+class Optimizations:
+    """What the passes may do, beside hoisting."""
+
+    kernels: bool = False  # our layers and epilogues, on the CPU
+    row_fusion: bool = False  # row programs, for graphs with many narrow rows; it needs `kernels`
+    winograd: bool = False
+    outputs_escape: bool = False  # unseen Python gets the results, and may compare them
+    inductor: bool = False
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[fx.Graph, Optimizations], fx.Graph | None]  # returns a new graph, or changes the one it is given
+    needs: str | None = None  # a field of `Optimizations`
+
+
+PASSES = [
+    Pass("indices", lambda graph, _: trust_indices(graph)),
+    Pass("time", lambda graph, _: tabulate_time(graph)),
+    Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd, o.outputs_escape), "kernels"),
+    Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
+    Pass("layouts", lambda graph, _: restore_layouts(graph)),
+    Pass("rows", lambda graph, _: fuse_rows(graph), "row_fusion"),
+    Pass("epilogues", lambda graph, _: fuse_epilogues(graph), "kernels"),
+]
+
+
+def optimize(graph: fx.Graph, optimizations: Optimizations) -> fx.Graph:
+    _show("trace", graph)
+    for name, run, needs in PASSES:
+        if needs is None or getattr(optimizations, needs):
+            graph = run(graph, optimizations) or graph
+            remove_dead_nodes(graph)
+            _show(name, graph)
+    return graph
+
+
+def _show(name: str, graph: fx.Graph) -> None:
+    if os.environ.get("FUSEVAL_PRINT_GRAPHS") == "1":
+        print(f"--- after {name}", listing(graph), sep="\n", file=sys.stderr)

@@ -1,0 +1,200 @@
+"""A graph as Python functions, one for each stage, and those functions with one pass's weights."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..ops.nn.row_program import saved_registers
+from . import guards
+from .fusion.regions import RowProgram
+from .internals import aten, direct_call
+from .nodes import Role, is_aten, is_tensor, meta_of, name_of, shape_of, stage
+from .passes import Optimizations
+from .passes.hoisting import STEP
+from .sizes import Size, evaluate
+from .tracing.schemas import schema_of
+from .tracing.tracer import Recording
+
+_VIEWS = {"reshape", "permute", "expand", "slice", "select"}
+_TIME_TABLE_BYTES = 4 << 20  # of its largest column
+# Methods are called in a third of an op's time.
+_METHODS = {
+    aten.reshape.default: Tensor.reshape,
+    aten.permute.default: Tensor.permute,
+    aten.expand.default: Tensor.expand,
+    aten.select.int: Tensor.select,
+    aten.index_select.default: Tensor.index_select,
+    aten.add.Tensor: Tensor.add,
+    aten.mul.Tensor: Tensor.mul,
+    aten.cat.default: torch.cat,
+}
+
+Sizes = list[Any]  # a value for each symbol; None for one that the running call has yet to tell
+
+
+class Stage:
+    """The nodes of one role, as `function(sizes, *sources)`."""
+
+    def __init__(self, nodes: Sequence[fx.Node], results: Sequence[fx.Node], inductor: bool = False) -> None:
+        self.nodes = nodes
+        self.results = results
+        own = set(nodes)
+        needed = [source for node in nodes for source in node.all_input_nodes] + list(results)
+        self.sources = sorted(dict.fromkeys(n for n in needed if n not in own), key=lambda n: -stage(n))
+        self.function = _generated(self.sources, nodes, results, traceable=inductor)
+        if inductor:
+            self.function = torch.compile(self.function, options={"freezing": False})
+
+    def extend(self, values: dict[fx.Node, Any], sizes: Sizes) -> dict[fx.Node, Any]:
+        results = self.function(sizes, *map(values.__getitem__, self.sources))
+        return values | dict(zip(self.results, results, strict=True))
+
+
+def _generated(
+    sources: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Sequence[fx.Node], traceable: bool
+) -> Callable[..., Any]:
+    constants: dict[str, Any] = {}
+
+    def code(value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return f"v_{value.name}"
+        if isinstance(value, list | tuple):
+            return f"({''.join(f'{code(item)}, ' for item in value)})"
+        if value is None or value is guards.SIZES or type(value) in (int, bool, Size):
+            return repr(value)
+        constants[f"c{len(constants)}"] = value
+        return f"c{len(constants) - 1}"
+
+    last_use = {source: node for node in nodes for source in node.all_input_nodes if source not in results}
+    lines = [f"def stage(n, {', '.join(map(code, sources))}):"]
+    for node in nodes:
+        target = node.target if traceable else _METHODS.get(node.target) or direct_call(node.target)
+        arguments = [*map(code, node.args), *(f"{name}={code(value)}" for name, value in node.kwargs.items())]
+        lines.append(f"    {code(node)} = {code(target)}({', '.join(arguments)})")
+        if done := [source for source in node.all_input_nodes if last_use.get(source) is node]:
+            lines.append(f"    del {', '.join(map(code, done))}")
+    lines.append(f"    return {code(results)}")
+    exec(compile("\n".join(lines), "<fuseval stage>", "exec"), constants)
+    return constants["stage"]
+
+
+class StagedGraph:
+    """An optimized graph, cut into a stage for each role. It holds no weights."""
+
+    def __init__(self, graph: fx.Graph, optimizations: Optimizations) -> None:
+        self.optimizations = optimizations
+        placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+        self.inputs = [node for node in placeholders if node.name.startswith("input")]
+        self.weights = [node for node in placeholders if node.name.startswith("weight")]
+        self.floats = {node: int(node.name.partition("_")[2]) for node in placeholders if node.name.startswith("float")}
+        self.step = next((node for node in placeholders if node.name == STEP), None)
+        calls = [node for node in graph.nodes if node.op == "call_function"]
+        (output,) = (node for node in graph.nodes if node.op == "output")
+        self.stages: dict[Role, Stage] = {}
+        for role in (Role.WEIGHTS, Role.CONTEXT, Role.TIME):
+            nodes = [node for node in calls if stage(node) == role]
+            self.stages[role] = Stage(nodes, [n for n in nodes if any(stage(user) != role for user in n.users)])
+        nodes = [node for node in calls if stage(node) == Role.STATE]
+        self.stages[Role.STATE] = Stage(nodes, list(output.args[0]), optimizations.inductor)
+        self.step_nodes = nodes  # what runs in each call
+        self.names = list(map(name_of, nodes))
+        self.winograd = any(node.meta.get("winograd") for node in calls)
+        self.fresh = _fresh(self.stages[Role.STATE].results)
+        self.custom = any(getattr(node.target, "namespace", "aten") != "aten" for node in calls)
+
+    def tensor_bytes(self, role: Role, sizes: Sequence[int]) -> list[int]:
+        """The size of each tensor that a stage makes, views aside."""
+        nodes = [node for node in self.stages[role].nodes if is_tensor(node) and name_of(node) not in _VIEWS]
+        made = [math.prod(evaluate(size, sizes) for size in shape_of(n)) * meta_of(n).dtype.itemsize for n in nodes]
+        saved = [node.args for node in self.stages[role].nodes if node.target is saved_registers]
+        return made + [evaluate(rows, sizes) * slots * dtype.itemsize for _, rows, slots, dtype in saved]  # type: ignore[arg-type, operator, union-attr, misc]
+
+
+def _fresh(results: Sequence[fx.Node]) -> list[bool]:
+    """For each result, whether the step is sure to make it anew, with memory that no other result has."""
+    owners = []
+    for node in results:
+        while name_of(node) in ("reshape", "permute"):
+            node = node.args[0]  # type: ignore[assignment]
+        owners.append(node)
+    return [stage(n) == Role.STATE and _allocates(n) and owners.count(n) == 1 for n in owners]
+
+
+def _allocates(node: Any) -> bool:
+    if name_of(node) == "getitem":
+        return isinstance(node.args[0].target, RowProgram)
+    return "channels" in node.meta or (is_aten(node) and not schema_of(node.target).view)
+
+
+class Program:
+    """A staged graph with one pass's weights. It may be called from several threads."""
+
+    def __init__(self, graph: StagedGraph, recording: Recording) -> None:
+        self.graph = graph
+        values: dict[fx.Node, Any] = {node: recording.trace.floats[at] for node, at in graph.floats.items()}
+        values |= {node: weight.detach() for node, weight in zip(graph.weights, recording.weights, strict=True)}
+        self._weights = graph.stages[Role.WEIGHTS].extend(values, [])
+        self._step = graph.stages[Role.STATE]
+        self._first_table: tuple[Sequence[float], dict[fx.Node, Any]] | None = None
+
+    def __call__(self, inputs: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
+        """For a call with no time. It fills in the `sizes` that depend on values."""
+        values = self._weights | dict(zip(self.graph.inputs, inputs, strict=True))
+        values = self.graph.stages[Role.CONTEXT].extend(values, sizes)
+        return self._step.function(sizes, *map(values.__getitem__, self._step.sources))
+
+    def solver(
+        self, context: Sequence[Tensor], times: Sequence[float], sizes: Sizes
+    ) -> Callable[[Tensor, int], Tensor]:
+        """For a call on a state, a time and a context: that call as a function of the state and a step's number."""
+        state, time, *others = self.graph.inputs
+        values = self._weights | dict(zip(others, context, strict=True))
+        values = self.graph.stages[Role.CONTEXT].extend(values, sizes)
+        sources = self._step.sources
+        varying = [(at, source) for at, source in enumerate(sources) if source in (state, time, self.graph.step)]
+        block = self._times_per_table(len(times))
+        arguments: list[Any] = []
+        start = -block
+
+        def call(x: Tensor, step: int) -> Tensor:
+            nonlocal arguments, start
+            if not start <= step < start + block:
+                start = step - step % block
+                arguments = list(map((values | self._table(times, start, block)).get, sources))
+            for at, source in varying:
+                if source is time:
+                    arguments[at] = x.new_full([len(x), *shape_of(time)[1:]], times[step])
+                else:
+                    arguments[at] = x if source is state else step - start
+            return self._step.function(sizes, *arguments)[0]
+
+        return call
+
+    def _times_per_table(self, times: int) -> int:
+        if self.graph.step is None:
+            return times
+        return max(1, _TIME_TABLE_BYTES // max(self.graph.tensor_bytes(Role.TIME, [1]), default=1))
+
+    def _table(self, times: Sequence[float], start: int, block: int) -> dict[fx.Node, Any]:
+        """The time stage for a block of steps. The first, which is usually all, is kept."""
+        if self.graph.step is None:
+            return {}
+        if not start and self._first_table and self._first_table[0] is times:
+            return self._first_table[1]
+        node = self.graph.inputs[1]
+        meta = meta_of(node)
+        column = _column(tuple(times[start : start + block]), meta.dtype, meta.device).view(-1, *meta.shape[1:])
+        table = self.graph.stages[Role.TIME].extend(self._weights | {node: column}, [len(column)])
+        if not start:
+            self._first_table = times, table
+        return table
+
+
+@functools.lru_cache(64)
+def _column(times: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept, so that a CUDA graph's capture needs no copy from the host."""
+    return torch.tensor(times, dtype=dtype, device=device)

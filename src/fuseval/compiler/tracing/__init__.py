@@ -1,0 +1,1 @@
+"""Records a call as aten ops: completely, or not at all."""

@@ -1,0 +1,276 @@
+"""The Python state that a model's call can reach: to see what has changed, and to undo it."""
+
+import argparse
+import copy
+import enum
+import functools
+import logging
+import operator
+import sys
+import types
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import chain
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..generators import GENERATORS, get_state, same_state, set_state
+from ..internals import BOOKKEEPING, FORWARD_STATE, global_hooks
+
+ABSENT: Any = object()
+_LONG = 256  # the items of a longer container are compared but not followed, and a larger array is left out
+_SCALARS = frozenset({int, float, str, bool, type(None)})
+_INERT = _SCALARS | {Tensor, nn.Parameter, torch.dtype, torch.device, torch.Size}
+_IMMUTABLE = Number, np.generic, bytes, range, slice, frozenset, enum.Enum, logging.Logger, torch.memory_format
+_NAMESPACES = types.SimpleNamespace, argparse.Namespace
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fuseval"}  # their own state is not the model's
+_CALLED_UNNAMED = "forward", "__call__", "__getattr__", "__getitem__", "__setitem__", "__next__", "__enter__"
+
+
+class Change(NamedTuple):
+    name: str
+    old: Any  # `ABSENT` stands for a missing entry
+    new: Any
+
+
+class _Entries:
+    """Some entries of a namespace, such as the globals that a function names; or a closure's cell."""
+
+    def __init__(self, owner: Any, names: list[str]) -> None:
+        self.owner = owner
+        self.names = names
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[Any]:
+        if isinstance(self.owner, types.CellType):
+            return iter([ABSENT if self.owner == types.CellType() else self.owner.cell_contents])
+        return map((self.owner if isinstance(self.owner, dict) else vars(self.owner)).get, self.names)
+
+    def set(self, name: str, value: Any) -> None:
+        if isinstance(self.owner, dict):
+            self.owner[name] = value
+        else:
+            setattr(self.owner, "cell_contents" if isinstance(self.owner, types.CellType) else name, value)
+
+
+class Snapshot:
+    """Covers modules' attributes and hooks, and all that their code names, at any depth.
+
+    From each `forward` it follows closures, and the globals, methods, class attributes and attributes whose names
+    occur in the code that it has reached.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self.roots = roots
+        self.scripted: list[nn.Module] = []
+        self.is_complete = True  # False if the code names something whose content can't be compared
+        self._held: list[tuple[str, Any, list[Any] | None]] = []  # a container's name, itself, and its keys
+        self._live: list[Any] = []  # views of their present values
+        self._states: list[tuple[str, Any, Any]] = []  # of generators and small arrays
+        self._named = set(_CALLED_UNNAMED)
+        self._unnamed: dict[str, list[Any]] = defaultdict(list)
+        self._queue: list[tuple[str, Any]] = [("", root) for root in (*roots, *global_hooks())]
+        seen = {}
+        for name, thing in self._queue:
+            if type(thing) not in _INERT and id(thing) not in seen:
+                seen[id(thing)] = thing
+                self._visit(name, thing)
+        del self._queue, self._unnamed
+        self._read()
+
+    def _hold(self, name: str, container: Any) -> None:
+        mapping = isinstance(container, dict)
+        self._held.append((name, container, list(container) if mapping else getattr(container, "names", None)))
+        self._live.append(container.values() if mapping else container)
+
+    def _offer(self, attributes: Any) -> None:
+        """Follow each attribute once some code names it."""
+        for name, value in attributes.items():
+            if name in self._named:
+                self._queue.append((name, value))
+            elif type(value) not in _INERT:
+                self._unnamed[name].append(value)
+
+    def _visit(self, name: str, thing: Any) -> None:
+        if isinstance(thing, nn.Module):
+            self._visit_module(thing)
+        elif isinstance(thing, types.FunctionType):
+            self._visit_function(thing)
+        elif isinstance(thing, tuple):
+            self._follow(name, tuple.__getitem__(thing, slice(None)))
+        elif isinstance(thing, dict | list | deque | set):
+            self._hold(name, thing)
+            self._follow(name, self._live[-1])
+        elif isinstance(thing, types.MethodType):
+            self._queue += [(name, thing.__self__), (name, thing.__func__)]
+        elif isinstance(thing, functools.partial):
+            self._queue += [(name, part) for part in (thing.func, thing.args, thing.keywords)]
+        elif isinstance(thing, property | staticmethod | classmethod):
+            self._queue.append((name, thing.fget if isinstance(thing, property) else thing.__func__))
+        elif isinstance(thing, GENERATORS) or (isinstance(thing, np.ndarray) and thing.size <= _LONG):
+            self._states.append((name, thing, _state_of(thing)))
+        elif isinstance(thing, type | types.ModuleType):
+            self._visit_namespace(thing)
+        elif hasattr(thing, "__dict__") and (isinstance(thing, _NAMESPACES) or _is_users(type(thing))):
+            self._hold(name, vars(thing))
+            self._offer(vars(thing))
+            self._queue.append((name, type(thing)))
+        elif not isinstance(thing, _IMMUTABLE) and not callable(thing):
+            self.is_complete = False
+
+    def _follow(self, name: str, items: Any) -> None:
+        parts = [item for item in items if type(item) not in _INERT]
+        self.is_complete &= len(parts) <= _LONG
+        self._queue += [(name, part) for part in parts] if len(parts) <= _LONG else []
+
+    def _visit_module(self, module: nn.Module) -> None:
+        name = type(module).__name__
+        state = vars(module)
+        self._hold(name, state)
+        for key in FORWARD_STATE:
+            if isinstance(state.get(key), dict):
+                self._hold(name, state[key])
+                self._queue += [(name, value) for value in state[key].values() if type(value) not in _INERT]
+        if isinstance(module, torch.jit.ScriptModule):
+            self.scripted.append(module)
+            self.is_complete = False
+            self._queue += [(name, child) for child in module.children()]
+            return
+        self._queue.append((name, type(module)))
+        for key in [key for key, value in state.items() if key not in BOOKKEEPING and type(value) not in _INERT]:
+            if callable(state[key]) or isinstance(state[key], dict | list | deque | set):
+                self._queue.append((f"{name}.{key}", state[key]))
+            else:
+                self._offer({key: state[key]})
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        cells = [_Entries(*pair) for pair in zip(function.__closure__ or (), _each(function), strict=True)]
+        if not _is_users(function.__globals__):  # a decorator, perhaps
+            self._queue += [("", value) for cell in cells for value in cell if callable(value)]
+            return
+        names = _names_in(function.__code__)
+        for name in names - self._named:
+            self._queue += [(name, value) for value in self._unnamed.pop(name, ())]
+        self._named |= names
+        for entries in [*cells, _Entries(function.__globals__, sorted(names & function.__globals__.keys()))]:
+            self._hold("", entries)
+            self._queue += zip(entries.names, entries, strict=True)
+        self._queue.append((function.__name__, function.__defaults__))
+
+    def _visit_namespace(self, space: type | types.ModuleType) -> None:
+        if not _is_users(space):
+            return
+        attributes = {k: v for k, v in vars(space).items() if k in _CALLED_UNNAMED or not k.startswith("__")}
+        self._hold(space.__name__, _Entries(space, list(attributes)))
+        self._offer(attributes)
+        self._queue += [("", base) for base in getattr(space, "__bases__", ())]
+
+    def is_unchanged(self) -> bool:
+        """Quick, and sure if true. A number that was replaced by an equal one makes it false."""
+        return (
+            list(map(len, self._live)) == self._lengths
+            and all(map(operator.is_, chain.from_iterable(self._live), self._values))
+            and not (self._states and self._moved())
+        )
+
+    def retaken(self) -> "Snapshot":
+        """A snapshot of the same places, as they are now."""
+        new = copy.copy(self)
+        new._held = [(name, held, list(held) if isinstance(held, dict) else keys) for name, held, keys in self._held]
+        new._states = [(name, thing, _state_of(thing)) for name, thing, _ in self._states]
+        new._read()
+        return new
+
+    def _read(self) -> None:
+        self._lengths = list(map(len, self._live))
+        self._values = list(chain.from_iterable(self._live))
+
+    def digest(self) -> int:
+        """Equal, as a rule, for snapshots of the same state."""
+        return hash(tuple([value if type(value) in _SCALARS else id(value) for value in self._values]))
+
+    def _moved(self) -> list[tuple[str, Any, Any]]:
+        def same(thing: Any, state: Any) -> bool:
+            if isinstance(thing, np.ndarray):
+                return thing.tobytes() == state.tobytes()
+            return same_state(get_state(thing), state)
+
+        return [(name, thing, state) for name, thing, state in self._states if not same(thing, state)]
+
+    def _differences(self) -> Iterator[tuple[Any, dict[Any, Any], list[Change]]]:
+        """Each container that has changed, with its former entries."""
+        start = 0
+        for (name, container, keys), live, length in zip(self._held, self._live, self._lengths, strict=True):
+            values = self._values[start : start + length]
+            start += length
+            if len(live) == length and all(map(operator.is_, live, values)):
+                continue
+            before = dict(zip(keys or range(length), values, strict=True))
+            now = container if isinstance(container, dict) else dict(zip(keys or range(len(live)), live, strict=True))
+            pairs = ((key, before.get(key, ABSENT), now.get(key, ABSENT)) for key in {**before, **now})
+            changes = [
+                Change(".".join(filter(None, (name, key))) if isinstance(key, str) else name, old, new)
+                for key, old, new in pairs
+                if old is not new and not (type(old) is type(new) and type(old) in _SCALARS and old == new)
+            ]
+            yield container, before, changes
+
+    def changes(self) -> list[Change]:
+        if self.is_unchanged():
+            return []
+        moved = [Change(name, state, thing) for name, thing, state in self._moved()]
+        return [change for _, _, changes in self._differences() for change in changes] + moved
+
+    def restore(self) -> None:
+        if self.is_unchanged():
+            return
+        for container, before, _ in list(self._differences()):
+            _put_back(container, before)
+        for _, thing, state in self._moved():
+            if isinstance(thing, np.ndarray):
+                thing[...] = state
+            else:
+                set_state(thing, state)
+
+
+def _state_of(thing: Any) -> Any:
+    return thing.copy() if isinstance(thing, np.ndarray) else get_state(thing)
+
+
+def _put_back(container: Any, entries: dict[Any, Any]) -> None:
+    if isinstance(container, _Entries):
+        for (name, value), present in zip(entries.items(), list(container), strict=True):
+            if value is not present and value is not ABSENT:
+                container.set(name, value)
+    elif isinstance(container, dict):
+        for key in container.keys() - entries.keys():
+            del container[key]
+        container.update(entries)
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(entries.values())
+
+
+def _each(function: types.FunctionType) -> list[list[str]]:
+    return [[name] for name in function.__code__.co_freevars]
+
+
+def _is_users(space: Any) -> bool:
+    """For a class, a Python module, or a function's globals."""
+    if isinstance(space, dict):
+        name = space.get("__name__") or ""
+    else:
+        name = space.__module__ if isinstance(space, type) else space.__name__
+    return name == "__main__" or name.partition(".")[0] not in _LIBRARIES
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return frozenset(code.co_names).union(*inner)

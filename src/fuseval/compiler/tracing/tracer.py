@@ -1,0 +1,175 @@
+"""Traces a call, and leaves the model and the process as they were."""
+
+import contextlib
+import gc
+import random
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import LazyInit, ModelError, Unsupported, describe
+from ..generators import get_state, owns_global_generators, same_state, set_state
+from ..internals import sets_attributes, tree_flatten, uncompiled
+from .functions import Functions
+from .recorder import Recorder, Traced
+from .snapshot import Change, Snapshot
+from .trace import INPUT, Trace, located
+
+# Takes tensors. Returns the tensors of its result, and anything that describes the rest of it.
+Function = Callable[..., tuple[Sequence[Tensor], Any]]
+
+_SETS_ATTRIBUTES: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Recording:
+    """A trace, with what belongs to the one call that it was made from."""
+
+    trace: Trace
+    weights: list[Tensor]
+    constants: int  # a hash of the floats, and of the tensors that the call made from Python values
+    outputs: list[Tensor]
+    structure: Any
+    differentiates: bool  # whether the call runs a backward pass
+    reads_weights: bool  # on the host, so that other values may give another trace
+    scratch: list[str]  # attributes in which the call leaves tensors that it never reads
+
+
+def record(function: Function, inputs: Sequence[Tensor], state: Snapshot) -> Recording:
+    """Trace `function(*inputs)`, or raise `Unsupported`. `state` is a present snapshot of all that it can reach."""
+    return _record(function, [(value.detach().contiguous(), value.device) for value in inputs], state, None)
+
+
+def dry_run(function: Function, expected: Trace, like: Recording, state: Snapshot) -> bool:
+    """Whether `function`, at the sizes of `expected`, gives that trace and uses the weights and floats of `like`."""
+    inputs = []
+    for step, _, _, results in expected.calls(expected.floats):
+        if step.op is not INPUT:
+            break
+        inputs.append((torch.empty(results[0].shape, dtype=results[0].dtype, device="meta"), results[0].device))
+    try:
+        got = _record(function, inputs, state, expected)
+    except Unsupported:
+        return False
+    same_trace = got.trace.steps == expected.steps and got.trace.integers == expected.integers
+    return same_trace and same_constants(got, like)
+
+
+def same_constants(a: Recording, b: Recording) -> bool:
+    """Whether two calls use the same weights and floats, and wrap their results alike."""
+    if a.constants != b.constants or a.structure != b.structure or len(a.weights) != len(b.weights):
+        return False
+    return all(x is y or torch.equal(x, y) for x, y in zip(a.weights, b.weights, strict=True))
+
+
+def _record(
+    function: Function, inputs: Sequence[tuple[Tensor, torch.device]], state: Snapshot, expected: Trace | None
+) -> Recording:
+    for module in state.scripted:
+        if module not in _SETS_ATTRIBUTES:
+            _SETS_ATTRIBUTES[module] = sets_attributes(module)
+        if _SETS_ATTRIBUTES[module]:
+            raise Unsupported("a TorchScript module assigns to its attributes, where that can't be watched")
+    recorder = Recorder(expected)
+    functions = Functions(recorder)
+    with _young_garbage(), _no_draws(), uncompiled():
+        try:
+            outputs, structure = _run_recorded(function, inputs, functions)
+            read = functions.touched.union(map(id, recorder.weights))
+            changes = [(change.name, _is_scratch(change, read)) for change in state.changes()]
+        finally:
+            state.restore()
+            leaked = _release(recorder)
+    if kept := [name for name, scratch in changes if not scratch]:
+        raise LazyInit(f"the model keeps state between calls ({kept[0]})")
+    if leaked:
+        raise Unsupported("the model keeps a tensor that depends on its input, in a place that can't be watched")
+    literals = [value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for value in recorder.literals]
+    constants = hash((np.array(recorder.trace.floats).tobytes(), *literals))
+    scratch = [name for name, _ in changes]
+    return Recording(
+        recorder.trace,
+        recorder.weights,
+        constants,
+        outputs,
+        structure,
+        recorder.differentiates,
+        recorder.reads_weights,
+        scratch,
+    )
+
+
+def _run_recorded(
+    function: Function, inputs: Sequence[tuple[Tensor, torch.device]], functions: Functions
+) -> tuple[list[Tensor], Any]:
+    recorder = functions.recorder
+    try:
+        traced = [recorder.add_input(value, device) for value, device in inputs]
+        with functions, recorder:
+            outputs, structure = function(*traced)
+        result = recorder.add_outputs(outputs), structure
+    except Exception as error:
+        recorder.refusal = recorder.refusal or _cause(error, recorder)
+    if recorder.refusal:
+        kind, reason = recorder.refusal
+        raise kind(reason)
+    return result
+
+
+def _cause(error: Exception, recorder: Recorder) -> tuple[type[Unsupported], str]:
+    if "not allocated yet" in str(error) or "Cannot access data pointer" in str(error):
+        return Unsupported, located("the model reads a tensor's memory on the host", recorder.location)
+    return ModelError, located(f"the model raised while it was traced ({describe(error)})", recorder.location)
+
+
+def _is_scratch(change: Change, read: set[int]) -> bool:
+    """Whether tensors were replaced by ones that the call made, without its having looked at the old ones."""
+    old, old_nest = tree_flatten(change.old)
+    new, new_nest = tree_flatten(change.new)
+    made = all(type(value) is Traced and value.memory.writable for value in new)
+    unread = all(isinstance(value, Tensor) and id(value) not in read for value in old)
+    return bool(old) and old_nest == new_nest and made and unread
+
+
+def _release(recorder: Recorder) -> bool:
+    """Make ordinary tensors of those that outlive the trace, as in a cache. Returns whether any of them varies."""
+    if any(reference() is not None for reference in recorder.made):
+        gc.collect(0)
+    leaked = False
+    for reference in recorder.made:
+        if (tensor := reference()) is not None:
+            leaked |= tensor.memory.varies
+            value = tensor.value
+            tensor.become(torch.zeros((), dtype=value.dtype).expand(value.shape) if value.is_meta else value)
+    return leaked
+
+
+@contextlib.contextmanager
+def _young_garbage() -> Iterator[None]:
+    """Keep what a trace allocates in the youngest generation, which is quick to collect."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _no_draws() -> Iterator[None]:
+    """Draws from Python and NumPy are no ops, but they show in the generators."""
+    before = [(generator, get_state(generator)) for generator in (random, np.random)]
+    try:
+        yield
+    finally:
+        moved = [(generator, state) for generator, state in before if not same_state(get_state(generator), state)]
+        for generator, state in moved if owns_global_generators() else ():
+            set_state(generator, state)
+    if moved:
+        raise Unsupported(f"the model draws random numbers ({moved[0][0].__name__})")

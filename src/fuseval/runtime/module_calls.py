@@ -1,0 +1,264 @@
+"""The call of one module, compiled for whatever arguments it is given."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..compiler import Bound, CompiledCall, GuardFailure, Input, ModelError, Optimizations, Rows, Snapshot, Unsupported
+from ..compiler.passes.layouts import in_order
+from ..compiler.tracing.recorder import Traced
+from ..compiler.tracing.tracer import Function, Recording
+from .cache import Entry
+from .gradients import Differentiable, Plain, Tensors, attached
+from .nests import Builder, Flattener, Spec
+from .planner import serves_real_batches
+from .splitting import SplitCall
+from .witness import WeightWitness
+
+# With more rows than this, a tensor holds atoms or edges rather than samples: its count keeps changing, and its work
+# is fused along the rows.
+_MANY_ROWS = 256
+_NARROW = 4096  # values in such a row, at most
+_SHORT_AXIS = 3  # an axis as short as this may be one of coordinates, or the two ends of an edge
+_FEWEST_STEPS = 12  # a trace with fewer, weights and views included, gains less than its call costs
+_AS_WRITTEN = threading.local()
+
+
+class Results(NamedTuple):
+    """All that a module's call gives, beside the values of its tensors."""
+
+    arguments: Spec  # afterwards
+    result: Spec
+    inputs_need_grad: tuple[bool, ...]  # afterwards
+    outputs_need_grad: tuple[bool, ...]
+    orders: tuple[tuple[int, ...], ...]  # of each output's axes in memory
+
+
+class Modes(NamedTuple):
+    """The settings of a thread that a call depends on."""
+
+    grad: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+
+    @classmethod
+    def current(cls) -> "Modes":
+        kinds = [kind for kind in _device_kinds() if torch.is_autocast_enabled(kind)]
+        return cls(torch.is_grad_enabled(), tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds))
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for kind in _device_kinds():
+                dtype = dict(self.autocast).get(kind)
+                if dtype or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, dtype is not None, cache_enabled=False))
+            yield
+
+
+@functools.cache
+def _device_kinds() -> list[str]:
+    accelerators = [torch.accelerator.current_accelerator()] if torch.accelerator.is_available() else []
+    return ["cpu", *(device.type for device in accelerators if device and torch.amp.is_autocast_available(device.type))]
+
+
+def runs_as_written() -> bool:
+    """Whether this thread is inside a call that no module may compile for itself."""
+    return getattr(_AS_WRITTEN, "depth", 0) > 0
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    _AS_WRITTEN.depth = getattr(_AS_WRITTEN, "depth", 0) + 1
+    try:
+        yield
+    finally:
+        _AS_WRITTEN.depth -= 1
+
+
+def _row_axis(tensor: Tensor) -> int:
+    """The axis whose length may change from call to call: the first, or the last of a list of edges."""
+    return int(tensor.dim() == 2 and len(tensor) <= _SHORT_AXIS and tensor.dtype in (torch.int64, torch.int32))
+
+
+def kind_of(tensor: Tensor) -> Hashable:
+    """Equal for the tensors that one program can take."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
+        raise Unsupported(f"it takes a {type(tensor).__name__} of layout {tensor.layout}")
+    axis = _row_axis(tensor)
+    shape = tensor.shape
+    return (
+        tensor.dtype,
+        tensor.device,
+        len(shape),
+        shape[:axis],
+        shape[axis + 1 :],
+        tensor.requires_grad,
+        tensor.is_leaf,
+    )
+
+
+def _grown(tensors: Tensors) -> Tensors | None:
+    """With their last rows repeated, which keeps any index in range. Each length grows by another amount."""
+    lengths = sorted({t.shape[_row_axis(t)] for t in tensors if t.dim() and t.shape[_row_axis(t)] > _SHORT_AXIS})
+
+    def grown(tensor: Tensor) -> Tensor:
+        axis = _row_axis(tensor)
+        if not tensor.dim() or tensor.shape[axis] not in lengths:
+            return tensor
+        last = tensor.detach().narrow(axis, -1, 1)
+        return torch.cat([tensor.detach(), *[last] * (len(lengths) - lengths.index(tensor.shape[axis]))], axis)
+
+    return list(map(grown, tensors)) if lengths else None
+
+
+class Signature:
+    """A module's call for one kind of arguments, for as long as its attributes and weights stay as they are."""
+
+    def __init__(
+        self,
+        call: Callable[..., Any],
+        spec: Spec,
+        tensors: Tensors,
+        modes: Modes,
+        state: Snapshot,
+        optimizations: Optimizations,
+        entry: Entry,
+    ) -> None:
+        self.call = call
+        self.spec = spec
+        self.modes = modes
+        self.state = state
+        self.entry = entry
+        self.need_grad = [tensor.requires_grad and modes.grad for tensor in tensors]
+        self.have_history = not all(tensor.is_leaf for tensor in tensors)
+        self.optimizations = optimizations
+        self.forward = self._compiled_call("forward", self._function, tensors, self._vet)
+        self.derivatives: dict[Hashable, CompiledCall | None] = {}
+        self.witnesses: dict[Bound, WeightWitness] = {}
+
+    def _compiled_call(self, name: Hashable, function: Function, tensors: Tensors, vet: Any) -> CompiledCall:
+        rows = [tensor.shape[_row_axis(tensor)] if tensor.dim() else 0 for tensor in tensors]
+        inputs = [
+            Input(rows=Rows("samples", _row_axis(tensor)) if n == max(rows) > 0 else None, ranged=n > _MANY_ROWS)
+            for tensor, n in zip(tensors, rows, strict=True)
+        ]
+        narrow = all(
+            tensor.dim() <= 3 and tensor.numel() <= _NARROW * max(n, 1) for tensor, n in zip(tensors, rows, strict=True)
+        )
+        graph = any(map(_row_axis, tensors)) or max(rows, default=0) > _MANY_ROWS
+        optimizations = replace(self.optimizations, row_fusion=self.optimizations.kernels and narrow and graph)
+        call = SplitCall(function, inputs, self.state, optimizations, self.entry.variants[name], _grown, vet=vet)
+        if max(rows) > _SHORT_AXIS and not any(map(_row_axis, tensors)):
+            # Two rows are traced in a fraction of the time. If they show too little, the whole call is.
+            two, three = (
+                [t[:n] if given.rows else t for t, given in zip(tensors, inputs, strict=True)] for n in (2, 3)
+            )
+            with contextlib.suppress(GuardFailure, ModelError):
+                call.look(two, [three], serves_real_batches)
+        return call
+
+    def _function(self, *tensors: Tensor) -> tuple[Tensors, Results]:
+        builder = Builder(tensors)
+        arguments = builder.build(self.spec)
+        with self.modes.entered(), as_written():
+            for tensor, flag in zip(tensors, self.need_grad, strict=True):
+                if flag:
+                    tensor.requires_grad_()
+            result = self.call(*arguments[0], **dict(arguments[1]))
+        flattener = Flattener(tensors, [builder.containers[number] for number in range(len(builder.containers))])
+        arguments = flattener.spec(arguments)
+        result = flattener.spec(result)
+        outputs = flattener.tensors[len(tensors) :]
+        if type(tensors[0]) is Traced:
+            _require_own_memory(outputs)
+        return outputs, Results(
+            arguments, result, _need_grad(tensors), _need_grad(outputs), tuple(map(_order, outputs))
+        )
+
+    def _vet(self, recording: Recording) -> None:
+        if recording.scratch:
+            raise Unsupported(f"it leaves a tensor in an attribute, which its caller may read ({recording.scratch[0]})")
+        if recording.differentiates and self.have_history:
+            raise Unsupported("it takes a gradient, which may run through its caller's code")
+        convolves = any(step.op is torch.ops.aten.convolution.default for step in recording.trace.steps)
+        if len(recording.trace.steps) < _FEWEST_STEPS and not convolves:
+            raise TooSmall
+
+    def has_same_weights(self) -> bool:
+        return all(witness.is_unchanged() for witness in self.witnesses.values())
+
+    def __call__(self, flattener: Flattener) -> Any:
+        tensors = flattener.tensors
+        outputs, bound = self.forward(*tensors)
+        if bound not in self.witnesses:
+            self.witnesses[bound] = WeightWitness(bound.recording.weights)
+        results: Results = bound.recording.structure
+        outputs = [in_order(value, order) for value, order in zip(_owned(outputs, bound), results.orders, strict=True)]
+        for tensor, before, after in zip(tensors, self.need_grad, results.inputs_need_grad, strict=True):
+            if before != after:
+                tensor.requires_grad_(after)
+        if any(results.outputs_need_grad):
+            parameters = [weight for weight in bound.recording.weights if weight.requires_grad]
+            call = Differentiable(
+                lambda leaves: self._function(*leaves)[0], parameters, self._as_it_was, self._derivative
+            )
+            with torch.enable_grad():
+                outputs = list(attached(outputs, results.outputs_need_grad, tensors, call))
+        builder = Builder([*tensors, *outputs], flattener.containers)
+        if results.arguments != self.spec:
+            builder.build(results.arguments)
+        return builder.build(results.result)
+
+    @contextlib.contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if not self.state.is_unchanged():
+                stack.callback(self.state.retaken().restore)
+                self.state.restore()
+            yield
+
+    def _derivative(self, name: Hashable, function: Plain, tensors: Tensors) -> Tensors | None:
+        if name not in self.derivatives:
+            wrapped = lambda *leaves: (function(leaves), None)  # noqa: E731
+            self.derivatives[name] = None
+            with contextlib.suppress(Unsupported):
+                self.derivatives[name] = self._compiled_call(name, wrapped, tensors, lambda recording: None)
+        if (call := self.derivatives[name]) is None:
+            return None
+        try:
+            return _owned(*call(*tensors))
+        except GuardFailure:
+            return None
+        except Unsupported:
+            self.derivatives[name] = None
+            return None
+
+
+class TooSmall(Unsupported):
+    """The module does so little that it is not worth a word in `explain()`."""
+
+
+def _require_own_memory(outputs: Sequence[Any]) -> None:
+    """The caller may write to a result, and expect that to reach the tensor that it is a view of."""
+    memories = [output.memory for output in outputs if type(output) is Traced and output.memory.writable]
+    if len(set(map(id, memories))) != len(outputs):
+        raise Unsupported("it returns a view of an argument, of a weight or of another result")
+
+
+def _need_grad(tensors: Tensors) -> tuple[bool, ...]:
+    return tuple(tensor.requires_grad for tensor in tensors)
+
+
+def _order(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
+
+
+def _owned(outputs: Tensors, bound: Bound) -> Tensors:
+    return [value if fresh else value.clone() for value, fresh in zip(outputs, bound.program.graph.fresh, strict=True)]

@@ -1,0 +1,179 @@
+"""Compiles a model's largest modules, and lets the user's Python run around them."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..compiler import GuardFailure, LazyInit, Optimizations, Snapshot, Unsupported, describe
+from ..compiler.errors import strict
+from ..compiler.internals import CALL_OVERRIDE, call_with_hooks, is_compiled, is_transformed
+from ..compiler.tracing.recorder import active_recorder
+from ..ops import backend
+from ..ops.nn.row_program import release_saved_registers
+from .cache import entry_for
+from .explanation import Explanation, Section, optimizations_of
+from .isolation import roots_of
+from .module_calls import Modes, Signature, TooSmall, kind_of, runs_as_written
+from .nests import Flattener
+from .plan import MOST_LAYOUTS, SPARE_FAILURES, Scope
+
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+
+class ModuleCall:
+    """Stands in for a module's call. Where it runs the module as written, the modules inside get their turn."""
+
+    def __init__(self, name: str, module: nn.Module, optimizations: Optimizations) -> None:
+        self.name = name
+        self.module = module
+        self.optimizations = optimizations
+        self.thread = threading.get_ident()
+        self.as_written: Callable[..., Any] = vars(module).get(CALL_OVERRIDE) or call_with_hooks(module)
+        self.refusal: Unsupported | None = None  # for as long as `state` holds
+        self.state: Snapshot | None = None
+        self.signatures: dict[Hashable, Signature] = {}
+        self.compiled_calls = 0
+        self.setbacks = 0  # failed runs, and traces after the first
+        self.used: list[Any] = []  # each `Bound` that has run
+        self._new_state = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_transformed() or runs_as_written() or active_recorder() or threading.get_ident() != self.thread:
+            return self.as_written(*args, **kwargs)
+        if self.setbacks <= SPARE_FAILURES + self.compiled_calls // 2 and self._is_steady() and not self.refusal:
+            try:
+                return self._compiled(args, kwargs)
+            except Unsupported as refusal:
+                self._note(refusal)
+            except Exception as error:  # if it is the model's own, it is raised below
+                if strict() and isinstance(error, AssertionError):
+                    raise
+                self._note(GuardFailure(describe(error)))
+        return self.as_written(*args, **kwargs)
+
+    def _note(self, refusal: Unsupported) -> None:
+        self.cause = type(refusal)(str(refusal))  # without the traceback, which holds the call's tensors
+        self.setbacks += 1
+        self.refusal = None if isinstance(refusal, GuardFailure) else self.cause
+        if isinstance(refusal, LazyInit):
+            self.state = None
+            self.refusal = None
+
+    cause: Unsupported | None = None  # of the last call that ran as written
+
+    def _is_steady(self) -> bool:
+        """Whether to use programs. After a change they are made anew, unless the call before saw a change too."""
+        unchanged = self.state is not None and self.state.is_unchanged()
+        if unchanged and all(signature.has_same_weights() for signature in self.signatures.values()):
+            self._new_state = False
+            return True
+        restless = self._new_state
+        self._new_state = self.state is not None
+        self.signatures.clear()
+        self.refusal = None
+        self.state = Snapshot(self.module)
+        return not restless
+
+    def _compiled(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        assert self.state is not None
+        flattener = Flattener()
+        spec = flattener.spec((args, tuple(kwargs.items())))
+        modes = Modes.current()
+        key = spec, modes, *map(kind_of, flattener.tensors)
+        signature = self.signatures.get(key)
+        if signature is None:
+            if len(self.signatures) >= MOST_LAYOUTS or not flattener.tensors:
+                raise Unsupported("its arguments are no tensors, or keep changing in kind")
+            self.setbacks += bool(self.signatures)
+            device = flattener.tensors[0].device
+            optimizations = self.optimizations if backend(device) == "cpp" else Optimizations(outputs_escape=True)
+            entry = entry_for(self.module, hash(key))
+            signature = Signature(self.as_written, spec, flattener.tensors, modes, self.state, optimizations, entry)
+            self.signatures[key] = signature
+        known = set(signature.witnesses)
+        result = signature(flattener)
+        if new := [bound for bound in signature.witnesses if bound not in known]:
+            self.used += new
+            self.setbacks += bool(known)
+        self.compiled_calls += 1
+        return result
+
+
+class CompiledModules:
+    """Inside `with modules.installed():`, calls of the model and of its modules on this thread are compiled.
+
+    `skip` is a module that is already known not to compile.
+    """
+
+    def __init__(self, model: Any, allowed: Optimizations, skip: Any = None) -> None:
+        self.winograd = allowed.winograd
+        optimizations = replace(allowed, outputs_escape=True)
+        named = {id(module): (name, module) for root in roots_of(model) for name, module in _candidates("", root)}
+        self.calls = [ModuleCall(name, module, optimizations) for name, module in named.values() if module is not skip]
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        before = [vars(call.module).get(CALL_OVERRIDE) for call in self.calls]
+        try:
+            for call in self.calls:
+                vars(call.module)[CALL_OVERRIDE] = call
+            yield
+        finally:
+            for call, override in zip(self.calls, before, strict=True):
+                vars(call.module).pop(CALL_OVERRIDE, None)
+                if override is not None:
+                    vars(call.module)[CALL_OVERRIDE] = override
+
+    def winograd_deviation(self) -> float | None:
+        """The largest of the modules that use Winograd's method; None if none does."""
+        return max((b.deviation for call in self.calls for b in call.used if b.program.graph.winograd), default=None)
+
+    def section(self, reason: str = "") -> Section:
+        section = Section(Scope.NOTHING, reason)
+        for call in self.calls:
+            name = call.name or type(call.module).__name__
+            if call.compiled_calls:
+                section = replace(section, scope=Scope.MODULES)
+                section.modules.append(name)
+                for bound in call.used:
+                    section.used.update(optimizations_of(bound))
+            if call.cause and not isinstance(call.cause, TooSmall) and (call.refusal or not call.compiled_calls):
+                section.not_compiled[name] = str(call.cause)
+        return section
+
+    def explain(self) -> Explanation:
+        """Say which modules have been compiled so far, and what kept the others from it."""
+        return Explanation.of([self.section()], {}, torch.device("cpu"))
+
+
+def _candidates(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """torch's own single layers gain nothing alone. Nothing is put inside code that is compiled or replicated."""
+    children = list(module.named_children())
+    if children or isinstance(module, _CONVOLUTIONS) or not type(module).__module__.startswith("torch.nn"):
+        yield name, module
+    if not (is_compiled(module) or isinstance(module, nn.DataParallel | torch.jit.ScriptModule)):
+        for own, child in children:
+            yield from _candidates(f"{name}.{own}" if name else own, child)
+
+
+@contextlib.contextmanager
+def accelerated(model: nn.Module) -> Iterator[CompiledModules]:
+    """Inside the block, `model(...)` and the calls of its modules are compiled, in anyone's loop.
+
+    Optimizer steps, `load_state_dict`, replaced parameters and changed attributes are noticed. Gradients work as
+    ever; those with respect to the inputs are compiled too. On exit the model is as it was. The block's value has
+    `explain()`.
+    """
+    if not roots_of(model):
+        raise TypeError(f"accelerated() got a {type(model).__name__}; expected a module, or an object that holds some.")
+    modules = CompiledModules(model, Optimizations(kernels=True, winograd=True))
+    try:
+        with modules.installed():
+            yield modules
+    finally:
+        release_saved_registers()

@@ -1,0 +1,77 @@
+"""How a model is run, the rules that choose it, and their thresholds."""
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ..compiler import Optimizations
+
+# Looking at the user's code costs as much as about four of its calls on small input. A pass with no more calls than
+# this is left alone, unless its rows are so many that the arithmetic counts.
+FEW_CALLS = 6
+SMALL_INPUT = 1 << 14  # values in a batch's tensors
+# One timing in twenty is off by a quarter on a busy machine, and a first one may be cold.
+CLEARLY_SLOWER = 1.3
+TIMINGS = 2
+# A chunk's largest tensor. Up to this, larger chunks spread Python's time and the reading of the weights over more
+# rows; past it, activations leave the cache.
+LAYER_BYTES = 4 << 20
+# The same for row programs, which work tile by tile in any case. It is what a worker's memory allocator keeps.
+ROW_PROGRAM_BYTES = 24 << 20
+# All of a chunk's tensors on a GPU, where larger chunks mean fewer launches.
+DEVICE_BYTES = 1 << 30
+# Of all tensors in one thread's share of a module's call. With less, the threads mostly wait for Python's lock.
+LEAST_SPLIT_BYTES = 1 << 20
+READ_AHEAD_BYTES = 8 << 20  # of batches that wait to be merged
+# Failed runs of a program that are put up with: these, and one for every two that succeed.
+SPARE_FAILURES = 2
+MOST_LAYOUTS = 32  # of batches in a pass, or of a module's arguments. Further ones run as written
+
+T = TypeVar("T")
+
+
+class Scope(enum.Enum):
+    """What is compiled."""
+
+    CALL = "the whole call"
+    MODULES = "the largest modules"
+    NOTHING = "nothing"
+
+
+@dataclass(frozen=True)
+class Plan:
+    scope: Scope
+    reason: str = ""  # why not more
+    optimizations: Optimizations = Optimizations()  # noqa: RUF009 - it is frozen
+    dropped: tuple[tuple[str, str], ...] = ()  # optimizations, and why
+    bf16: bool = False
+    deviation: float | None = None  # of bfloat16 from full precision
+    level: int = 0  # of the pieces that are traced
+    memory: float = 1.0  # the share of the usual chunk that fits
+
+
+def is_short(calls: float, values: int) -> bool:
+    """For a pass of that many model calls, whose first batch has that many values."""
+    return calls <= FEW_CALLS and values <= SMALL_INPUT
+
+
+def first_not_slower(candidates: Sequence[T], seconds: Callable[[T], float]) -> T:
+    """The first candidate, unless the next is clearly faster in each timing; and so on down the list.
+
+    `seconds` is infinite for one that can't run.
+    """
+    best = candidates[0]
+    for other in candidates[1:]:
+        if not all(seconds(best) > CLEARLY_SLOWER * seconds(other) for _ in range(TIMINGS)):
+            break
+        best = other
+    return best
+
+
+def chunk_cost(tensor_bytes: Sequence[int], cost: int, on_cpu: bool, row_programs: bool) -> int:
+    """The cost of the rows in one call, from the sizes of the tensors that a call of that `cost` makes."""
+    if not on_cpu:
+        return max(cost, cost * DEVICE_BYTES // max(1, sum(tensor_bytes)))
+    return math.ceil(cost * (ROW_PROGRAM_BYTES if row_programs else LAYER_BYTES) / max([1, *tensor_bytes]))

@@ -1,0 +1,168 @@
+"""Looks at the user's code for one layout of batch, and in the first call chooses the plan."""
+
+import contextlib
+import functools
+import math
+import operator
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple
+
+import torch
+
+from ..compiler import CompiledCall, GuardFailure, ModelError, Optimizations, Snapshot, Unsupported, Variant
+from ..compiler.agreement import discrepancy
+from ..compiler.call import Look
+from ..compiler.tracing.tracer import Function, record
+from ..ops import backend
+from .cache import Entry
+from .plan import Plan, Scope, first_not_slower
+from .workload import B, Workload
+
+clock = time.perf_counter
+
+
+def now(device: torch.device) -> float:
+    """The time, once the device has caught up."""
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(*[device] * (device.type == "cuda"))
+    return clock()
+
+
+@contextlib.contextmanager
+def precision(device: torch.device, bf16: bool) -> Iterator[None]:
+    # Casts must not be cached: inside the caller's own autocast they would outlive the pass.
+    with torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if bf16 else contextlib.nullcontext():
+        yield
+
+
+class Earlier(NamedTuple):
+    """What an evaluator's last pass saw of the user's code. It refers to the model, so no cache may hold it."""
+
+    state: Snapshot
+    look: Look
+
+
+class Planner(Generic[B]):
+    """Makes compiled calls for batches like `first`. Any method may raise `Unsupported`."""
+
+    def __init__(self, workload: Workload[B], first: B, entry: Entry, earlier: Earlier | None) -> None:
+        self.workload = workload
+        self.first = first
+        self.entry = entry
+        roots = workload.roots(first)
+        same = earlier and all(map(operator.is_, earlier.state.roots, roots)) and earlier.state.is_unchanged()
+        self.earlier = earlier.look if earlier and same else None
+        self.state = earlier.state if earlier and same else Snapshot(*roots)
+        self.function, self.inputs = workload.function(first)
+
+    def _tensors(self, batch: B, turn: int = 0) -> Any:
+        return self.workload.arguments(batch, self.first, turn)
+
+    def _in_precision(self, bf16: bool) -> Function:
+        return precision(self.workload.device, True)(self.function) if bf16 else self.function
+
+    def look(self, plan: Plan) -> tuple[Plan, CompiledCall]:
+        """Trace the user's code on the smallest piece of the first batch that shows what it does on the others."""
+        workload = self.workload
+        variants = self.entry.variants[plan.bf16]
+        call = CompiledCall(
+            self._in_precision(plan.bf16),
+            self.inputs,
+            self.state,
+            plan.optimizations,
+            variants,
+            error_scale=workload.error_scale(),
+        )
+        # Which path a model takes may depend on the piece, and the bits of the result with it.
+        # Inductor compiles again for a piece of a new size.
+        fixed = plan.optimizations.inductor or any(variant.guarded for variant in variants)
+        turn = 0 if fixed else self.entry.turn
+        while pieces := workload.pieces(self.first, plan.level, turn):
+            if self.earlier and call.look_again(self.earlier, self._tensors(pieces[0], turn)):
+                return plan, call
+            accept = has_symbols if plan.level else serves_real_batches
+            with contextlib.suppress(GuardFailure, ModelError):
+                call.look(self._tensors(pieces[0], turn), [self._tensors(piece, turn) for piece in pieces[1:]], accept)
+                return plan, call
+            plan = replace(plan, level=plan.level + 1)
+        call.look(self._tensors(self.first))
+        return plan, call
+
+    def deviation_of_bf16(self) -> float | None:
+        with contextlib.suppress(Unsupported):
+            tensors = self._tensors(self.workload.trial(self.first))
+            coarse, full = (record(self._in_precision(bf16), tensors, self.state).outputs for bf16 in (True, False))
+            return discrepancy(coarse, full)
+        return None
+
+    def first_plan(self, bf16: bool, inductor: bool) -> tuple[Plan, CompiledCall | None]:
+        """What was asked for, or is known to be good, unless the next best is clearly faster."""
+        workload = self.workload
+        kernels = backend(workload.device) == "cpp"
+        usual = Plan(
+            Scope.CALL,
+            optimizations=Optimizations(kernels, kernels and workload.row_fusion, kernels and workload.winograd),
+        )
+        candidates = [usual]
+        if usual.optimizations.row_fusion:
+            candidates.append(without(usual, "row_fusion", "it was slower than torch's ops"))
+        candidates.append(Plan(Scope.NOTHING, "the compiled call was slower than the plain one", bf16=bf16))
+        if bf16 or inductor:
+            asked = replace(
+                usual, bf16=bf16, optimizations=Optimizations(inductor=True) if inductor else Optimizations()
+            )
+            lost = (("inductor", "our own kernels were faster"),) * inductor
+            candidates = [asked, replace(usual, dropped=lost)] if kernels else [asked, candidates[-1]]
+
+        looked = functools.cache(self.look)
+        plan = candidates[0]
+        looked(plan)
+        trial = self._tensors(workload.trial(self.first))
+        if not torch.are_deterministic_algorithms_enabled() and _serves(looked(plan)[1], trial):
+            seconds = functools.partial(self._seconds, looked, trial)
+            plain = candidates[-1]
+            # The steps between need not be compiled unless the plain call wins.
+            if len(candidates) <= 2 or first_not_slower([plan, plain], seconds) is plain:
+                plan = first_not_slower(candidates, seconds)
+        plan, call = looked(plan) if plan.scope is Scope.CALL else (plan, None)
+        return replace(plan, deviation=self.deviation_of_bf16() if bf16 else None), call
+
+    def _seconds(self, looked: Callable[[Plan], tuple[Plan, CompiledCall]], trial: Any, plan: Plan) -> float:
+        """Of one model call on the trial's rows; infinite if it fails."""
+        try:
+            run = looked(plan)[1] if plan.scope is Scope.CALL else self._in_precision(plan.bf16)
+            begin = now(self.workload.device)
+            run(*trial)
+            return now(self.workload.device) - begin
+        except Exception:
+            return math.inf
+        finally:
+            self.state.restore()
+
+
+def has_symbols(variant: Variant) -> bool:
+    return bool(variant.trace.symbols)
+
+
+def serves_real_batches(variant: Variant) -> bool:
+    """For one traced on a few rows or edges. A path that follows their values says little about a real batch's."""
+    return has_symbols(variant) and not (variant.guarded and variant.mixing)
+
+
+def _serves(call: CompiledCall, tensors: Any) -> bool:
+    """Whether the call's program holds for these inputs. Then the plain call on them has no side effects either."""
+    bound = call.bound[0]
+    sizes = bound.variant.sizes_of([tensor.shape for tensor in tensors])
+    try:
+        if sizes is not None and (bound.variant.guarded or bound.program.graph.optimizations.inductor):
+            call.run(bound.program, tensors, sizes)
+    except Exception:
+        return False
+    return sizes is not None and call.holds(bound, sizes)
+
+
+def without(plan: Plan, optimization: str, reason: str) -> Plan:
+    optimizations = replace(plan.optimizations, **{optimization: False})
+    return replace(plan, optimizations=optimizations, dropped=(*plan.dropped, (optimization, reason)))

@@ -1,0 +1,229 @@
+"""How the batches of one layout are run in one pass."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Generic
+
+import torch
+
+from ..compiler import Bound, CompiledCall, GuardFailure, LazyInit, ModelError, Unsupported
+from ..compiler.agreement import discrepancy
+from ..compiler.nodes import Role
+from ..compiler.program import Sizes
+from .cache import Entry
+from .explanation import Section, optimizations_of
+from .graphs import Graphs, why_no_graphs
+from .options import Options
+from .plan import SPARE_FAILURES, Plan, Scope, chunk_cost, is_short
+from .planner import Earlier, Planner, serves_real_batches, without
+from .witness import WeightWitness
+from .workload import B, Outputs, Workload
+
+
+class Route(Generic[B]):
+    """`call` is the compiled call, for as long as the plan is to use it."""
+
+    def __init__(
+        self, workload: Workload[B], options: Options, entry: Entry, first: B, earlier: Earlier | None
+    ) -> None:
+        self.workload = workload
+        self.options = options
+        self.entry = entry
+        self.earlier = earlier  # replaced by this pass's, once it has looked
+        self.first = first.calls()[0]
+        self.plan = entry.plan or Plan(Scope.NOTHING, bf16=options.bf16)
+        self.call: CompiledCall | None = None
+        self.section = Section(Scope.NOTHING)
+        self._witness: WeightWitness | None = None
+        self._costs: dict[Bound, int] = {}
+        self._shrunk: set[int] = set()
+        self._successes = 0
+        self._failures = 0
+
+    def open(self, batches: float, plain: Callable[[], Outputs]) -> Outputs | None:
+        """Take up the plan, or make one. If that takes a plain run of the first batch, its results may be returned."""
+        if self.entry.plan is None and self._is_short(batches):
+            self.plan = replace(self.plan, reason="the pass is too short to repay the checks")
+            return None
+        try:
+            self._look()
+        except LazyInit:
+            return self._after_a_real_call(plain())
+        except Unsupported as refusal:
+            self.step_down(str(refusal), for_good=not isinstance(refusal, ModelError))
+        return None
+
+    def _is_short(self, batches: float) -> bool:
+        if (
+            self.options.compile
+            or self.options.graphs
+            or self.options.bf16
+            or torch.are_deterministic_algorithms_enabled()
+        ):
+            return False
+        values = sum(tensor.numel() for tensor in self.first.tensors())
+        return is_short(batches * self.workload.calls_per_batch, values)
+
+    def _look(self) -> None:
+        if self.entry.plan is not None and self.entry.plan.scope is not Scope.CALL:
+            return
+        planner = Planner(self.workload, self.first, self.entry, self.earlier)
+        self.earlier = None
+        if not self.options.tune:
+            self.plan = self.entry.settle(
+                Plan(Scope.NOTHING, "tune=False", bf16=True, deviation=planner.deviation_of_bf16())
+            )
+        elif self.entry.plan is None:
+            plan, self.call = planner.first_plan(self.options.bf16, self.options.compile)
+            self.plan = self.entry.settle(plan)
+        else:
+            self.plan, self.call = planner.look(self.entry.plan)
+        if self.call and (look := self.call.first_look()):
+            self.earlier = Earlier(planner.state, look)
+        self.entry.turn += 1
+
+    def _after_a_real_call(self, outputs: Outputs) -> Outputs | None:
+        """A model that sets itself up on its first batch may then be stateless.
+
+        If that batch comes out the same when it is run again, it is left to the plan, so that this pass gives the same
+        bits as the next.
+        """
+        try:
+            self._look()
+            if self.call is None:
+                return outputs
+            again = self.workload.compiled(self.call.select(self.tensors(self.first))[0], self.first, self.first, None)[
+                0
+            ]
+        except Unsupported as refusal:
+            self.step_down(str(refusal))
+            return outputs
+        shared = [outputs[name][: len(value)] for name, value in again.items()]
+        agrees = discrepancy(list(again.values()), shared) <= self.call.bound[0].variant.tolerance
+        return None if agrees else outputs
+
+    def tensors(self, batch: B) -> Any:
+        return self.workload.arguments(batch, self.first)
+
+    def bound_for(self, batch: B) -> Bound | None:
+        """The program for one of the loader's batches; None if it has to run as written."""
+        if self.call is None:
+            return None
+        if not self.call.state.is_unchanged():
+            self._require_the_same_model(weights_too=False)
+        try:
+            bound, sizes = self._select(self.call, batch.calls()[0]) if self.call else (None, [])
+        except Unsupported as refusal:
+            self.failed(str(refusal))
+            return None
+        if bound is not None and bound not in self._costs:
+            self._costs[bound] = self._chunk_cost(bound, sizes, int(batch.calls()[0].costs.sum()))
+        return bound
+
+    def _select(self, call: CompiledCall, batch: B) -> tuple[Bound, Sizes]:
+        """If the model takes another path for this number of rows, small stand-ins are traced first."""
+        tensors = self.tensors(batch)
+        if found := call.find(tensors):
+            return found
+        if len(batch.costs) not in self._shrunk and (pieces := self.workload.shrunk(batch)):
+            self._shrunk.add(len(batch.costs))
+            with contextlib.suppress(GuardFailure, ModelError):
+                call.look(self.tensors(pieces[0]), [self.tensors(pieces[1])], serves_real_batches)
+        return call.select(tensors)
+
+    def _chunk_cost(self, bound: Bound, sizes: Sizes, cost: int) -> int:
+        """0 if the model has to see the loader's batches."""
+        self.section.used.update(optimizations_of(bound))
+        self.section.unused.update(bound.variant.dropped)
+        if bound.variant.mixing:
+            self.section.unused["regrouping"] = bound.variant.mixing
+            return 0
+        graph = bound.program.graph
+        on_cpu = self.workload.device.type == "cpu"
+        chosen = chunk_cost(graph.tensor_bytes(Role.STATE, sizes), cost, on_cpu, "row_program" in graph.names)
+        chosen = max(1, int(chosen * self.plan.memory))
+        if self.workload.most_batches is not None:
+            chosen = min(chosen, cost * self.workload.most_batches)
+        self.section.used["regrouping"] = f"rows are independent, so a call takes up to {chosen} {self.workload.unit}"
+        return chosen
+
+    def graphs_for(self, bound: Bound) -> Graphs | None:
+        """The CUDA graphs of this program, if they were asked for and can be used."""
+        if not self.options.graphs or bound is not (self.call and self.call.bound[0]):
+            return None
+        if reason := why_no_graphs(self.workload, bound):
+            self.section.unused["graphs"] = reason
+            return None
+        if "graphs" not in self.section.used:
+            self.section.used["graphs"] = "a run is replayed as one CUDA graph"
+            self.entry.graphs = self.entry.graphs or Graphs(self.workload.device)
+            addresses = [weight.data_ptr() for weight in bound.recording.weights]
+            self.entry.graphs.keep_if(
+                (bound.program.graph, addresses, bound.recording.constants, self.workload.schedule)
+            )
+        return self.entry.graphs
+
+    def cost_per_call(self, bound: Bound) -> int:
+        return self._costs[bound]
+
+    def before_users_code(self) -> None:
+        """Note the weights, as code that was not traced is about to run."""
+        if self.call is not None and self._witness is None:
+            self._witness = WeightWitness([weight for bound in self.call.bound for weight in bound.recording.weights])
+
+    def after_users_code(self) -> None:
+        self._require_the_same_model(weights_too=True)
+
+    def _require_the_same_model(self, weights_too: bool) -> None:
+        if self.call is None:
+            return
+        scratch = {name for bound in self.call.bound for name in bound.recording.scratch}
+        changed = [change.name for change in self.call.state.changes() if change.name not in scratch]
+        if changed or (weights_too and self._witness and not self._witness.is_unchanged()):
+            self.step_down(
+                f"the model changes during the pass ({changed[0] if changed else 'a weight'})", for_good=False
+            )
+        elif not self.call.state.is_unchanged():
+            self.call.state = self.call.state.retaken()
+
+    def succeeded(self) -> None:
+        self._successes += 1
+
+    def failed(self, reason: str, whole_group: bool = False) -> None:
+        """A plan that fails before it has been of use is given up for good.
+
+        Otherwise each pass gives it up anew, at the same batch, and so gives the same bits.
+        """
+        self._failures += 1
+        self.section.notes = [f"Some batches ran as written: {reason}."]
+        if self._failures > SPARE_FAILURES + self._successes // 2 or (whole_group and not self._successes):
+            self.section.notes = []
+            self.step_down(reason, for_good=not self._successes)
+
+    def step_down(self, reason: str, for_good: bool = True) -> None:
+        """Leave the whole call to the user's Python, and compile the modules that it calls."""
+        self.call = None
+        scope = Scope.MODULES if self.options.tune and self.workload.device.type == "cpu" else Scope.NOTHING
+        self.plan = replace(self.plan, scope=scope, reason=reason)
+        if not self._successes:
+            self.section.used.clear()
+        if for_good:
+            self.entry.settle(self.plan)
+
+    def drop_winograd(self) -> None:
+        """The other kernels go with it. They round up to twice as much as torch's, which such a metric shows too."""
+        for name in ("winograd", "kernels"):
+            self.plan = self.entry.settle(without(self.plan, name, "their rounding would move a metric by 0.1%"))
+            self.section.used.pop(name, None)
+        if self.call is not None:
+            self._look()
+
+    def halve_memory(self) -> None:
+        self.entry.settle(replace(self.plan, memory=self.plan.memory / 2))
+
+    @functools.cached_property
+    def skipped_module(self) -> Any:
+        """The module whose call is the function, and so need not be tried again."""
+        return None if self.workload.obstacle or self.first.layout is None else self.workload.network

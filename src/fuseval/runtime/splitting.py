@@ -1,0 +1,54 @@
+"""A compiled call that shares one call's rows out among torch's threads."""
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from ..compiler import Bound, CompiledCall, Role
+from ..compiler.call import Tensors
+from ..compiler.program import Sizes
+from ..ops.dispatch import cpu_kernels
+from .plan import LEAST_SPLIT_BYTES, chunk_cost
+
+
+class SplitCall(CompiledCall):
+    """Threads with rows of their own wait for each other once a call; those inside kernels, once a layer."""
+
+    @functools.cached_property
+    def _known(self) -> dict[tuple[Bound, int], list[int]]:
+        return {}
+
+    def execute(self, bound: Bound, tensors: Tensors, sizes: Sizes) -> Tensors:
+        cuts = self._cuts(bound, tensors, sizes)
+        if len(cuts) <= 2:
+            return super().execute(bound, tensors, sizes)
+        parts: list[Tensors] = [()] * (len(cuts) - 1)
+
+        def run(number: int) -> None:
+            span = slice(cuts[number], cuts[number + 1])
+            own = [tensor[span] if given.rows else tensor for tensor, given in zip(inputs, self.inputs, strict=True)]
+            parts[number] = self.run(bound.program, own, [span.stop - span.start])
+
+        inputs = list(map(Tensor.detach, tensors))
+        cpu_kernels().in_parallel(run, len(parts))
+        return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+    def _cuts(self, bound: Bound, tensors: Tensors, sizes: Sizes) -> list[int]:
+        """Where the rows are cut; nowhere, unless they are shown to be independent and lie along the first axis."""
+        variant = bound.variant
+        graph = bound.program.graph
+        all_rows = itertools.chain(variant.output_rows, filter(None, (given.rows for given in self.inputs)))
+        if variant.mixing or len(sizes) != 1 or not graph.optimizations.kernels:
+            return []
+        (rows,) = sizes
+        if (bound, rows) not in self._known:
+            made = graph.tensor_bytes(Role.STATE, sizes)
+            threads = torch.get_num_threads()
+            count = threads * -(-rows // (threads * chunk_cost(made, rows, True, "row_program" in graph.names)))
+            worthwhile = rows >= threads and sum(made) >= threads * LEAST_SPLIT_BYTES
+            first_axis = all(own is not None and own.axis == 0 and own.outer <= 1 for own in all_rows)
+            cuts = sorted({rows * part // count for part in range(count + 1)})
+            self._known[bound, rows] = cuts if worthwhile and first_axis else []
+        return self._known[bound, rows]

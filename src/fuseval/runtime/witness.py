@@ -1,0 +1,44 @@
+"""Notices that a model is no longer what its programs were made from."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compiler.internals import versions
+
+_SAMPLES = 64  # values of each weight that are compared
+
+
+class WeightWitness:
+    """Neither fused optimizers nor writes through `.data` move a tensor's version, so values are compared too."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self.weights = [weight for weight in weights if weight.layout is torch.strided]
+        self._samples: dict[Any, list[Tensor]] = defaultdict(list)
+        for weight in self.weights:
+            self._samples[weight.device, weight.dtype].append(_spread_over(weight.detach()))
+        self._marks = self._read_marks()
+        self._values = self._read_values()
+
+    def _read_marks(self) -> list[Any]:
+        return [
+            versions(self.weights),
+            list(map(Tensor.data_ptr, self.weights)),
+            [w.requires_grad for w in self.weights],
+        ]
+
+    def _read_values(self) -> list[Tensor]:
+        return [torch.cat(samples).view(torch.uint8) for samples in self._samples.values()]
+
+    def is_unchanged(self) -> bool:
+        return self._read_marks() == self._marks and all(map(torch.equal, self._read_values(), self._values))
+
+
+def _spread_over(weight: Tensor) -> Tensor:
+    """A view of some values. The step is odd, so that they don't all lie in one column."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    step = span // _SAMPLES | 1
+    return weight.as_strided([-(-span // step) if weight.numel() else 0], [step])

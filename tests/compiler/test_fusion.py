@@ -1,0 +1,108 @@
+"""Row programs against the aten ops that they replace."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from toys import compiled
+
+EDGES, ATOMS = 139, 131
+WEIGHT, SPARSE, BIAS = torch.randn(20, 37), torch.randn(20, 37) * (torch.rand(20, 37) < 0.05), torch.randn(20)
+
+
+def fused(function, inputs):
+    """Trace it on a few rows of these inputs, twice."""
+
+    def few(counts):
+        return [v[: counts[len(v)]] % counts[ATOMS] if v.dtype == torch.int64 else v[: counts[len(v)]] for v in inputs]
+
+    return compiled(function, few({EDGES: 7, ATOMS: 5}), few({EDGES: 22, ATOMS: 9}), kernels=True, row_fusion=True)
+
+
+def both(function, x, *others):
+    """`function` and its gradient, by torch and by row programs that were recorded on other values."""
+
+    def call(x, *others):
+        x = x.detach().requires_grad_()
+        y = function(x, *others)
+        return {"y": y.detach(), "gradient": torch.autograd.grad(y, x, y.detach().sin())[0]}
+
+    replay, names = fused(call, [torch.rand_like(x), *others])
+    assert "row_program" in names
+    return replay([x, *others]), call(x, *others)
+
+
+STEPS = [
+    lambda x: x * BIAS - 2,
+    lambda x: (1 - x) / (2 + x * x),
+    lambda x: torch.add(x, x.flip(1), alpha=0.5),
+    lambda x: F.silu(x) + torch.sigmoid(x) + torch.tanh(x),
+    lambda x: F.softplus(x, 2, 3) + F.relu(x),
+    lambda x: torch.log1p(torch.exp(-x.abs())),
+    lambda x: torch.where(x > 0.3, x, 0.1 * x).clamp(-0.5, 2).masked_fill(x <= -1, 0.25),
+    lambda x: (x * x + 1).sqrt() + (x * x + 1).rsqrt() + (x * x + 1) ** -1.5 + x.clamp(-1, 1) ** 5,
+    lambda x: F.linear(x @ WEIGHT.to(x) / 5, SPARSE.to(x), BIAS.to(x)),
+    lambda x: x - x.sum(1, keepdim=True) / 20 + x.norm(dim=1)[:, None] / 9,
+    lambda x: torch.cat(x.split([3, 17], 1)[::-1], 1),
+    lambda x: torch.stack(x.view(-1, 4, 5).unbind(1), 2).flatten(1),
+    lambda x: torch.einsum("eij,ejk->eik", x.view(-1, 5, 4), x[:, 2:18].view(-1, 4, 4)).flatten(1) / 4,
+    lambda x: (x.view(-1, 4) @ WEIGHT[:4, :4].to(x)).view(-1, 20),
+    lambda x: (WEIGHT[:, :20].to(x) @ x.T).T / 5,
+    lambda x: (x.T.contiguous() * 2).T.contiguous(),
+    lambda x: (x * 2).view(-1, 4, 5).permute(2, 0, 1).contiguous().cumsum(2).transpose(0, 1).flatten(1) / 2,
+    lambda x: (x * 2).T.contiguous().cumsum(0).T / 5 + x,
+    # These mix rows, and have to be left to torch.
+    lambda x: x - x.mean(0),
+    lambda x: x + (x * 2).roll(1, 0),
+    lambda x: torch.cat([(x + 1)[1:], (x + 2)[:1]]),
+    lambda x: (x + 1).view(20, -1).T.contiguous() * x,
+    lambda x: (x + 1)[0] * x,
+]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-13)])
+@pytest.mark.parametrize("step", STEPS)
+def test_each_step(step, dtype, tolerance):
+    got, expected = both(lambda x: step(x * 1.5) * 0.7, torch.randn(EDGES, 20, dtype=dtype))
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_a_program_writes_a_transposed_copy_itself():
+    x = torch.randn(EDGES, 4, 5)
+    replay, names = fused(lambda x: {"y": (x * 2).permute(2, 0, 1).reshape(-1, 4)}, [x])
+    assert torch.equal(replay([x])["y"], (x * 2).permute(2, 0, 1).reshape(-1, 4)) and "permute" not in names
+
+
+@given(st.lists(st.sampled_from(STEPS), min_size=3, max_size=6))
+def test_message_passing(steps):
+    def network(h, source, target):
+        for step in steps:
+            messages = step(h[source]) * F.embedding(target, h).sigmoid()
+            h = torch.sigmoid(step(h.index_add(0, target, messages))) - 0.4
+        return h
+
+    torch.manual_seed(0)
+    got, expected = both(network, torch.randn(ATOMS, 20), *torch.randint(ATOMS, (2, EDGES)))
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("function", [torch.exp, torch.log1p])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_elementary_functions_to_a_few_ulps(function, dtype):
+    info = torch.finfo(dtype)
+    top = math.log(info.max)
+    special = [0, -1, -2, 1e-30, -1e-10, top - 0.01, top + 0.3, 1e38, -2 * top, torch.inf, -torch.inf, torch.nan]
+    ranges = [torch.linspace(*ends, 1384, dtype=dtype) for ends in [(-top, top - 1), (-1, 1)]]
+    x = torch.cat([torch.tensor(special, dtype=dtype), *ranges]).view(EDGES, 20)
+    got, expected = both(function, x)[0]["y"], function(x.double()).to(dtype)
+    torch.testing.assert_close(got, expected, rtol=3 * info.eps, atol=5 * info.tiny, equal_nan=True)
+
+
+def test_an_index_out_of_range_raises():
+    h, index = torch.randn(ATOMS, 3), torch.randint(ATOMS, (EDGES,))
+    replay = fused(lambda h, index: {"y": h[index] * 2}, [h, index])[0]
+    with pytest.raises(IndexError):
+        replay([h, index + ATOMS])
