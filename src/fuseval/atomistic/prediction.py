@@ -23,7 +23,7 @@ from .tracing import for_tracing, recount, rows_of
 
 # The two pieces that are traced first: their structures, and the edges of each. The ratios of their sizes all differ.
 _CROPS = (slice(0, 2), 3), (slice(2, 5), 7)
-_TRIAL_EDGES = 1000  # in the structures that are timed
+_TRIAL_EDGES = 600  # in the structures that are timed
 
 
 class Prediction:

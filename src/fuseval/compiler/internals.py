@@ -65,9 +65,23 @@ class Unreadable(Tensor):
 
     def become(self, value: Tensor) -> None:
         """Turn into an ordinary tensor, in the hands of everyone who holds this one."""
-        torch._C._swap_tensor_impl(self, value.detach())
+        former = value.detach()
+        torch._C._swap_tensor_impl(self, former)
         vars(self).clear()
         self.__class__ = Tensor  # type: ignore[assignment]
+        former.__class__ = Released
+        former.data = value
+
+
+class Released(Tensor):
+    """What C++ still holds of an `Unreadable`, as TorchScript does of a constant that it folded. It has real memory."""
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with without_dispatch_modes():
+            return op(*args, **kwargs or {})
 
 
 class Argument(NamedTuple):

@@ -88,7 +88,17 @@ def _index(emit: Emitter, meta: TensorMeta, x: fx.Node, indices: list[Any]) -> f
     return single and _gather_rows(emit, meta, x, *single)
 
 
+def _masked(emit: Emitter, meta: TensorMeta, x: fx.Node, mask: Any, value: fx.Node) -> fx.Node | None:
+    """`x[mask] = number`."""
+    if meta_of(mask).dtype != torch.bool or shape_of(value) or meta_of(mask).device != meta.device:
+        return None
+    mask = emit.reshape(mask, shape_of(mask) + (1,) * (len(meta.shape) - len(shape_of(mask))))
+    return emit.call(aten.where.self, (mask, value, x), meta)
+
+
 def _index_put(emit: Emitter, meta: TensorMeta, x: fx.Node, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    if len(indices) == 1 and not accumulate:
+        return _masked(emit, meta, x, indices[0], values)
     if (
         not accumulate
         or len(indices) != 1

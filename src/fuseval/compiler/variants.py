@@ -53,7 +53,10 @@ class Variant:
         self.tolerance = tolerance(self.trace)
         self.mixing: str | None = None  # why rows can't be regrouped
         graph = self._analysed()
-        self.guarded = any(node.target in (guards.check, guards.bind) for node in graph.nodes)
+        checks = graph.find_nodes(op="call_function", target=guards.check)
+        self.guarded = self.dynamic or bool(checks)
+        # Whether its path follows values, beyond those that only say how many rows there are.
+        self.branches = self.dynamic or any(not isinstance(node.args[1], Size) for node in checks)
         self._graph: fx.Graph | None = graph
 
     def _is_ranged(self, number: int, lengths: set[Any]) -> bool:

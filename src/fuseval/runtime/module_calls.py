@@ -207,7 +207,7 @@ class Signature:
         if any(results.outputs_need_grad):
             parameters = [weight for weight in bound.recording.weights if weight.requires_grad]
             call = Differentiable(
-                lambda leaves: self._function(*leaves)[0], parameters, self._as_it_was, self._derivative
+                lambda leaves: self._function(*leaves)[0], parameters, self.state.reinstated, self._derivative
             )
             with torch.enable_grad():
                 outputs = list(attached(outputs, results.outputs_need_grad, tensors, call))
@@ -215,14 +215,6 @@ class Signature:
         if results.arguments != self.spec:
             builder.build(results.arguments)
         return builder.build(results.result)
-
-    @contextlib.contextmanager
-    def _as_it_was(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if not self.state.is_unchanged():
-                stack.callback(self.state.retaken().restore)
-                self.state.restore()
-            yield
 
     def _derivative(self, name: Hashable, function: Plain, tensors: Tensors) -> Tensors | None:
         if name not in self.derivatives:

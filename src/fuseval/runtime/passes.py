@@ -187,7 +187,9 @@ class Pass(Generic[B]):
         route = group.route
         outputs = self._collected(group)
         if outputs is None:
-            return [(batch, self._stepped_down(route, batch)) for batch in group.batches]
+            earlier = group.bound and route.before_the_loader
+            with earlier.state.reinstated() if earlier else contextlib.nullcontext():
+                return [(batch, self._stepped_down(route, batch)) for batch in group.batches]
         assert group.bound is not None
         if group.bound.program.graph.winograd and not self.workload.tolerates(
             group.merged, outputs, group.bound.deviation
@@ -202,12 +204,13 @@ class Pass(Generic[B]):
     def _collected(self, group: Group[B]) -> Outputs | None:
         """The program's results; None if there are none that can be trusted."""
         route = group.route
-        if group.bound is None or route.call is None:
+        call = route.call or route.before_the_loader
+        if group.bound is None or call is None:
             return None
         try:
             parts, sizes = zip(*(result() for result in group.results), strict=True)
             for one in (one for some in sizes for one in some):
-                route.call.confirm(group.bound, one)
+                call.confirm(group.bound, one)
         except Exception as error:  # if it is the model's own, the plain call raises it again
             if strict() and not isinstance(error, GuardFailure | IndexError):
                 raise

@@ -77,7 +77,7 @@ class Planner(Generic[B]):
         )
         # Which path a model takes may depend on the piece, and the bits of the result with it.
         # Inductor compiles again for a piece of a new size.
-        fixed = plan.optimizations.inductor or any(variant.guarded for variant in variants)
+        fixed = plan.optimizations.inductor or any(variant.branches for variant in variants)
         turn = 0 if fixed else self.entry.turn
         while pieces := workload.pieces(self.first, plan.level, turn):
             if self.earlier and call.look_again(self.earlier, self._tensors(pieces[0], turn)):
@@ -148,7 +148,7 @@ def has_symbols(variant: Variant) -> bool:
 
 def serves_real_batches(variant: Variant) -> bool:
     """For one traced on a few rows or edges. A path that follows their values says little about a real batch's."""
-    return has_symbols(variant) and not (variant.guarded and variant.mixing)
+    return has_symbols(variant) and not (variant.branches and variant.mixing)
 
 
 def _serves(call: CompiledCall, tensors: Any) -> bool:

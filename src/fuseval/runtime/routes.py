@@ -35,6 +35,7 @@ class Route(Generic[B]):
         self.first = first.calls()[0]
         self.plan = entry.plan or Plan(Scope.NOTHING, bf16=options.bf16)
         self.call: CompiledCall | None = None
+        self.before_the_loader: CompiledCall | None = None  # it serves the batches read before the model changed
         self.section = Section(Scope.NOTHING)
         self._witness: WeightWitness | None = None
         self._costs: dict[Bound, int] = {}
@@ -111,14 +112,16 @@ class Route(Generic[B]):
         """The program for one of the loader's batches; None if it has to run as written."""
         if self.call is None:
             return None
-        if not self.call.state.is_unchanged():
-            self._require_the_same_model(weights_too=False)
+        if change := self._change(self.call):
+            self.before_the_loader = self.call
+            self.step_down(f"the model changes as batches are loaded ({change})", for_good=False)
+            return None
         try:
-            bound, sizes = self._select(self.call, batch.calls()[0]) if self.call else (None, [])
+            bound, sizes = self._select(self.call, batch.calls()[0])
         except Unsupported as refusal:
             self.failed(str(refusal))
             return None
-        if bound is not None and bound not in self._costs:
+        if bound not in self._costs:
             self._costs[bound] = self._chunk_cost(bound, sizes, int(batch.calls()[0].costs.sum()))
         return bound
 
@@ -174,19 +177,21 @@ class Route(Generic[B]):
             self._witness = WeightWitness([weight for bound in self.call.bound for weight in bound.recording.weights])
 
     def after_users_code(self) -> None:
-        self._require_the_same_model(weights_too=True)
-
-    def _require_the_same_model(self, weights_too: bool) -> None:
         if self.call is None:
             return
-        scratch = {name for bound in self.call.bound for name in bound.recording.scratch}
-        changed = [change.name for change in self.call.state.changes() if change.name not in scratch]
-        if changed or (weights_too and self._witness and not self._witness.is_unchanged()):
-            self.step_down(
-                f"the model changes during the pass ({changed[0] if changed else 'a weight'})", for_good=False
-            )
-        elif not self.call.state.is_unchanged():
-            self.call.state = self.call.state.retaken()
+        change = self._change(self.call) or (self._witness and not self._witness.is_unchanged() and "a weight")
+        if change:
+            self.step_down(f"the model changes during the pass ({change})", for_good=False)
+
+    def _change(self, call: CompiledCall) -> str | None:
+        """The name of an attribute that has changed, and that the model may read."""
+        if call.state.is_unchanged():
+            return None
+        scratch = {name for bound in call.bound for name in bound.recording.scratch}
+        changed = [change.name or "a value" for change in call.state.changes() if change.name not in scratch]
+        if not changed:
+            call.state = call.state.retaken()
+        return next(iter(changed), None)
 
     def succeeded(self) -> None:
         self._successes += 1

@@ -41,7 +41,7 @@ class Pooled:
 
     how: str  # "all", "any", "max", "min", or "other"
     origin: fx.Node
-    points_to: str | None = None
+    value: Size | None = None  # if it is known to be a number of rows, as the sum of the counts of atoms is
 
 
 Fact = Rows | Pooled | None  # None: it does not depend on the rows
@@ -107,6 +107,11 @@ class _Analysis:
         _require(isinstance(size, Size) and size.symbols[0] in self.spaces)
         return self.spaces[size.symbols[0]]
 
+    def rows_in(self, space: str) -> Size:
+        symbols = tuple(symbol for symbol, own in self.spaces.items() if own == space)
+        _require(len(symbols) == 1)
+        return Size(1, symbols)
+
     def visit(self, node: fx.Node) -> Fact:
         facts = [fact for source in node.all_input_nodes if (fact := self.facts.get(source))]
         sized = any(isinstance(value, Size) for value in (*node.args, *node.kwargs.values()))
@@ -149,8 +154,8 @@ class _Analysis:
     def _check(self, node: Any) -> None:
         fact = self.facts.get(node.args[0])
         expected = node.args[1]
-        if isinstance(fact, Pooled) and fact.how == "max" and fact.points_to == "structures":
-            _require(self.space_of(expected) == fact.points_to and expected == Size(1, expected.symbols, -1))
+        if isinstance(fact, Pooled) and fact.value is not None:
+            _require(expected == fact.value)
         elif fact is not None:
             _require(isinstance(expected, bool) and (fact.how, expected) in (("all", True), ("any", False)))
 
@@ -161,15 +166,19 @@ class _Analysis:
             _require(is_static(shape_of(node)))
             return None
         _require(all(isinstance(other, Pooled) for other in facts) and is_static(shape_of(node)))
-        if node.target is RESHAPE or name in ("_local_scalar_dense", "getitem"):
+        if node.target is RESHAPE or name == "_local_scalar_dense":
             return fact
-        alone = len(facts) == 1 and self.facts.get(node.args[0]) is fact and not fact.points_to
+        alone = len(facts) == 1 and self.facts.get(node.args[0]) is fact
+        if alone and fact.value is not None and name == "add" and type(node.args[1]) is int and not node.kwargs:
+            return replace(fact, value=fact.value + node.args[1])
         sized = any(isinstance(value, Size) for value in node.args)
         return Pooled(_POOLED.get((fact.how, name), "other") if alone and not sized else "other", fact.origin)
 
-    def _of_starts(self, node: Any) -> Rows:
+    def _of_starts(self, node: Any) -> Fact:
         """`ptr[1:] - ptr[:-1]` counts each structure's atoms."""
         rows = self.facts[node.all_input_nodes[0]]
+        if node.target is SELECT and node.args[0].op == "placeholder" and node.args[2] == -1:
+            return Pooled("other", node, self.rows_in(rows.starts))
         if node.target is SLICE and node.args[0].op == "placeholder":
             return self.result(node, rows, 0)
         _require(name_of(node) == "sub" and not node.kwargs and all(map(is_tensor, node.args)))
@@ -264,7 +273,13 @@ class _Analysis:
         how = name.removeprefix("a") if name in ("amax", "amin") else name
         if rows.uniform and how in ("max", "min", "all", "any", "mean"):
             return None
-        return Pooled(how if product(shape_of(node)) == 1 else "other", node, targets.pop())
+        source = self.facts[sources[0]]
+        whole = product(shape_of(node)) == 1
+        if whole and how == "sum" and source.counts:
+            return Pooled("other", node, self.rows_in(source.counts))
+        if whole and how == "max" and (source.space, source.points_to) == ("atoms", "structures"):
+            return Pooled("other", node, replace(self.rows_in("structures"), offset=-1))  # each has an atom
+        return Pooled(how if whole and not source.points_to else "other", node)
 
     def _select_scatter(self, node: Any) -> Rows:
         whole: Any = self.facts.get(node.args[0])

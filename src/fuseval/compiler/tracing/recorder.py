@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import GuardFailure, LazyInit, Unsupported
-from ..internals import DispatchMode, Unreadable, aten, direct_call, in_backward_pass, without_function_modes
+from ..internals import DispatchMode, Released, Unreadable, aten, direct_call, in_backward_pass, without_function_modes
 from ..sizes import contiguous
 from .schemas import Schema, by_name, is_switched_off, schema_of, written_tensors
 from .trace import INPUT, OUTPUT, WEIGHT, Location, Step, TensorKind, Trace, located
@@ -209,7 +209,7 @@ class Recorder(DispatchMode):
 
     def _weight(self, tensor: Tensor) -> int:
         if id(tensor) not in self._weight_numbers:
-            if type(tensor) not in (Tensor, nn.Parameter):
+            if type(tensor) not in (Tensor, nn.Parameter, Released):
                 refuse(f"the model uses a tensor of the class {type(tensor).__name__}")
             self._weight_numbers[id(tensor)] = self._count
             self.weights.append(tensor)

@@ -1,6 +1,7 @@
 """The Python state that a model's call can reach: to see what has changed, and to undo it."""
 
 import argparse
+import contextlib
 import copy
 import enum
 import functools
@@ -186,6 +187,15 @@ class Snapshot:
         new._states = [(name, thing, _state_of(thing)) for name, thing, _ in self._states]
         new._read()
         return new
+
+    @contextlib.contextmanager
+    def reinstated(self) -> Iterator[None]:
+        """Inside, all is as it was when the snapshot was taken."""
+        with contextlib.ExitStack() as stack:
+            if not self.is_unchanged():
+                stack.callback(self.retaken().restore)
+                self.restore()
+            yield
 
     def _read(self) -> None:
         self._lengths = list(map(len, self._live))

@@ -23,6 +23,7 @@ from .trace import INPUT, Trace, located
 # Takes tensors. Returns the tensors of its result, and anything that describes the rest of it.
 Function = Callable[..., tuple[Sequence[Tensor], Any]]
 
+_MOST_ATTEMPTS = 4  # TorchScript folds constants in each of its first two runs
 _SETS_ATTRIBUTES: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -37,12 +38,18 @@ class Recording:
     structure: Any
     differentiates: bool  # whether the call runs a backward pass
     reads_weights: bool  # on the host, so that other values may give another trace
+    filled_a_cache: bool  # with a constant, so that the next call does less
     scratch: list[str]  # attributes in which the call leaves tensors that it never reads
 
 
 def record(function: Function, inputs: Sequence[Tensor], state: Snapshot) -> Recording:
     """Trace `function(*inputs)`, or raise `Unsupported`. `state` is a present snapshot of all that it can reach."""
-    return _record(function, [(value.detach().contiguous(), value.device) for value in inputs], state, None)
+    values = [(value.detach().contiguous(), value.device) for value in inputs]
+    for _ in range(_MOST_ATTEMPTS):
+        recording = _record(function, values, state, None)
+        if not recording.filled_a_cache:
+            break
+    return recording
 
 
 def dry_run(function: Function, expected: Trace, like: Recording, state: Snapshot) -> bool:
@@ -84,24 +91,16 @@ def _record(
             changes = [(change.name, _is_scratch(change, read)) for change in state.changes()]
         finally:
             state.restore()
-            leaked = _release(recorder)
+            survivors = _release(recorder)
     if kept := [name for name, scratch in changes if not scratch]:
         raise LazyInit(f"the model keeps state between calls ({kept[0]})")
-    if leaked:
+    if any(survivors):
         raise Unsupported("the model keeps a tensor that depends on its input, in a place that can't be watched")
     literals = [value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for value in recorder.literals]
     constants = hash((np.array(recorder.trace.floats).tobytes(), *literals))
     scratch = [name for name, _ in changes]
-    return Recording(
-        recorder.trace,
-        recorder.weights,
-        constants,
-        outputs,
-        structure,
-        recorder.differentiates,
-        recorder.reads_weights,
-        scratch,
-    )
+    facts = recorder.differentiates, recorder.reads_weights, bool(survivors)
+    return Recording(recorder.trace, recorder.weights, constants, outputs, structure, *facts, scratch)
 
 
 def _run_recorded(
@@ -136,17 +135,17 @@ def _is_scratch(change: Change, read: set[int]) -> bool:
     return bool(old) and old_nest == new_nest and made and unread
 
 
-def _release(recorder: Recorder) -> bool:
-    """Make ordinary tensors of those that outlive the trace, as in a cache. Returns whether any of them varies."""
+def _release(recorder: Recorder) -> list[bool]:
+    """Make ordinary tensors of those that outlive the trace, as in a cache. Returns whether each varies."""
     if any(reference() is not None for reference in recorder.made):
         gc.collect(0)
-    leaked = False
+    survivors = []
     for reference in recorder.made:
         if (tensor := reference()) is not None:
-            leaked |= tensor.memory.varies
+            survivors.append(tensor.memory.varies)
             value = tensor.value
             tensor.become(torch.zeros((), dtype=value.dtype).expand(value.shape) if value.is_meta else value)
-    return leaked
+    return survivors
 
 
 @contextlib.contextmanager
@@ -171,5 +170,7 @@ def _no_draws() -> Iterator[None]:
         moved = [(generator, state) for generator, state in before if not same_state(get_state(generator), state)]
         for generator, state in moved if owns_global_generators() else ():
             set_state(generator, state)
+    if moved and not owns_global_generators():
+        raise ModelError(f"the model or another thread draws random numbers ({moved[0][0].__name__})")
     if moved:
         raise Unsupported(f"the model draws random numbers ({moved[0][0].__name__})")
