@@ -45,36 +45,8 @@ class DispatchMode(TorchDispatchMode):
         return False  # the default imports Dynamo, which takes a second; `uncompiled` keeps it away
 
 
-class Unreadable(Tensor):
-    """A tensor with a shape and strides, but whose memory nothing can read."""
-
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
-
-    @classmethod
-    def like(cls, layout: Tensor, device: torch.device) -> Any:
-        tensor = Tensor._make_wrapper_subclass(
-            cls, layout.shape, layout.stride(), layout.storage_offset(), None, layout.dtype, torch.strided, device
-        )
-        torch._C._set_throw_on_mutable_data_ptr(tensor)
-        return tensor
-
-    def reshape_in_place(self, op: Any, *args: Any) -> None:
-        """Apply an op such as `unsqueeze_` to the shape and the strides."""
-        with without_dispatch_modes():
-            op(self, *args)
-
-    def become(self, value: Tensor) -> None:
-        """Turn into an ordinary tensor, in the hands of everyone who holds this one."""
-        former = value.detach()
-        torch._C._swap_tensor_impl(self, former)
-        vars(self).clear()
-        self.__class__ = Tensor  # type: ignore[assignment]
-        former.__class__ = Released
-        former.data = value
-
-
 class Released(Tensor):
-    """What C++ still holds of an `Unreadable`, as TorchScript does of a constant that it folded. It has real memory."""
+    """What C++ still holds of an `unreadable` tensor, as TorchScript does of a constant that it folded."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -82,6 +54,27 @@ class Released(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with without_dispatch_modes():
             return op(*args, **kwargs or {})
+
+
+def unreadable(like: Tensor, device: torch.device) -> Tensor:
+    """A tensor with that shape and those strides, whose memory nothing can read. Only a dispatch mode can use it.
+
+    Its class is `Tensor`, because libraries such as einops and opt_einsum go by the class.
+    """
+    tensor = Tensor._make_wrapper_subclass(
+        Released, like.shape, like.stride(), like.storage_offset(), None, like.dtype, torch.strided, device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    tensor.__class__ = Tensor  # type: ignore[assignment]
+    return tensor
+
+
+def make_readable(tensor: Tensor, value: Tensor) -> None:
+    """Turn an `unreadable` tensor into an ordinary one, in the hands of everyone who holds it."""
+    former = value.detach()
+    torch._C._swap_tensor_impl(tensor, former)
+    former.__class__ = Released
+    former.data = value
 
 
 class Argument(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..compiler import Variant
+from ..compiler import Unsupported, Variant
 from .graphs import Graphs
 from .plan import Plan
 
@@ -21,6 +21,7 @@ class Entry:
 
     plan: Plan | None = None
     variants: dict[Hashable, list[Variant]] = field(default_factory=lambda: defaultdict(list))
+    refusals: dict[int, Unsupported] = field(default_factory=dict)  # of a module, by the outline of its state
     graphs: Graphs | None = None
     turn: int = 0  # counts the passes, so that each checks another piece
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ..compiler import Bound, CompiledCall, GuardFailure, Input, ModelError, Optimizations, Rows, Snapshot, Unsupported
 from ..compiler.passes.layouts import in_order
-from ..compiler.tracing.recorder import Traced
+from ..compiler.tracing.recorder import traced
+from ..compiler.tracing.schemas import schema_of
 from ..compiler.tracing.tracer import Function, Recording
 from .cache import Entry
 from .gradients import Differentiable, Plain, Tensors, attached
@@ -26,7 +27,7 @@ from .witness import WeightWitness
 _MANY_ROWS = 256
 _NARROW = 4096  # values in such a row, at most
 _SHORT_AXIS = 3  # an axis as short as this may be one of coordinates, or the two ends of an edge
-_FEWEST_STEPS = 12  # a trace with fewer, weights and views included, gains less than its call costs
+_FEWEST_OPS = 3  # views aside. Fewer gain less than their call costs
 _AS_WRITTEN = threading.local()
 
 
@@ -176,7 +177,7 @@ class Signature:
         arguments = flattener.spec(arguments)
         result = flattener.spec(result)
         outputs = flattener.tensors[len(tensors) :]
-        if type(tensors[0]) is Traced:
+        if traced(tensors[0]):
             _require_own_memory(outputs)
         return outputs, Results(
             arguments, result, _need_grad(tensors), _need_grad(outputs), tuple(map(_order, outputs))
@@ -187,8 +188,8 @@ class Signature:
             raise Unsupported(f"it leaves a tensor in an attribute, which its caller may read ({recording.scratch[0]})")
         if recording.differentiates and self.have_history:
             raise Unsupported("it takes a gradient, which may run through its caller's code")
-        convolves = any(step.op is torch.ops.aten.convolution.default for step in recording.trace.steps)
-        if len(recording.trace.steps) < _FEWEST_STEPS and not convolves:
+        ops = [step.op for step in recording.trace.steps if not isinstance(step.op, str)]
+        if sum(not schema_of(op).view for op in ops) < _FEWEST_OPS:
             raise TooSmall
 
     def has_same_weights(self) -> bool:
@@ -239,7 +240,7 @@ class TooSmall(Unsupported):
 
 def _require_own_memory(outputs: Sequence[Any]) -> None:
     """The caller may write to a result, and expect that to reach the tensor that it is a view of."""
-    memories = [output.memory for output in outputs if type(output) is Traced and output.memory.writable]
+    memories = [known.memory for known in map(traced, outputs) if known and known.memory.writable]
     if len(set(map(id, memories))) != len(outputs):
         raise Unsupported("it returns a view of an argument, of a weight or of another result")
 

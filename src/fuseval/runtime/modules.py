@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compiler import GuardFailure, LazyInit, Optimizations, Snapshot, Unsupported, describe
+from ..compiler import Bound, LazyInit, ModelError, Optimizations, Snapshot, Unsupported, describe
 from ..compiler.errors import strict
 from ..compiler.internals import CALL_OVERRIDE, call_with_hooks, is_compiled, is_transformed
 from ..compiler.tracing.recorder import active_recorder
@@ -22,8 +22,6 @@ from .module_calls import Modes, Signature, TooSmall, kind_of, runs_as_written
 from .nests import Flattener
 from .plan import MOST_LAYOUTS, SPARE_FAILURES, Scope
 
-_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
-
 
 class ModuleCall:
     """Stands in for a module's call. Where it runs the module as written, the modules inside get their turn."""
@@ -34,37 +32,30 @@ class ModuleCall:
         self.optimizations = optimizations
         self.thread = threading.get_ident()
         self.as_written: Callable[..., Any] = vars(module).get(CALL_OVERRIDE) or call_with_hooks(module)
-        self.refusal: Unsupported | None = None  # for as long as `state` holds
         self.state: Snapshot | None = None
         self.signatures: dict[Hashable, Signature] = {}
         self.compiled_calls = 0
         self.setbacks = 0  # failed runs, and traces after the first
-        self.used: list[Any] = []  # each `Bound` that has run
+        self.cause: Unsupported | None = None  # of the last setback
+        self.used: list[Bound] = []
         self._new_state = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_transformed() or runs_as_written() or active_recorder() or threading.get_ident() != self.thread:
             return self.as_written(*args, **kwargs)
-        if self.setbacks <= SPARE_FAILURES + self.compiled_calls // 2 and self._is_steady() and not self.refusal:
+        if not self.has_given_up and self._is_steady():
             try:
                 return self._compiled(args, kwargs)
-            except Unsupported as refusal:
-                self._note(refusal)
             except Exception as error:  # if it is the model's own, it is raised below
                 if strict() and isinstance(error, AssertionError):
                     raise
-                self._note(GuardFailure(describe(error)))
+                self.cause = _without_traceback(error)
+                self.setbacks += 1
         return self.as_written(*args, **kwargs)
 
-    def _note(self, refusal: Unsupported) -> None:
-        self.cause = type(refusal)(str(refusal))  # without the traceback, which holds the call's tensors
-        self.setbacks += 1
-        self.refusal = None if isinstance(refusal, GuardFailure) else self.cause
-        if isinstance(refusal, LazyInit):
-            self.state = None
-            self.refusal = None
-
-    cause: Unsupported | None = None  # of the last call that ran as written
+    @property
+    def has_given_up(self) -> bool:
+        return self.setbacks > SPARE_FAILURES + self.compiled_calls // 2
 
     def _is_steady(self) -> bool:
         """Whether to use programs. After a change they are made anew, unless the call before saw a change too."""
@@ -75,7 +66,6 @@ class ModuleCall:
         restless = self._new_state
         self._new_state = self.state is not None
         self.signatures.clear()
-        self.refusal = None
         self.state = Snapshot(self.module)
         return not restless
 
@@ -85,16 +75,28 @@ class ModuleCall:
         spec = flattener.spec((args, tuple(kwargs.items())))
         modes = Modes.current()
         key = spec, modes, *map(kind_of, flattener.tensors)
-        signature = self.signatures.get(key)
-        if signature is None:
-            if len(self.signatures) >= MOST_LAYOUTS or not flattener.tensors:
-                raise Unsupported("its arguments are no tensors, or keep changing in kind")
-            self.setbacks += bool(self.signatures)
-            device = flattener.tensors[0].device
-            optimizations = self.optimizations if backend(device) == "cpp" else Optimizations(outputs_escape=True)
-            entry = entry_for(self.module, hash(key))
+        if key in self.signatures:
+            return self._run(self.signatures[key], flattener)
+        if len(self.signatures) >= MOST_LAYOUTS or not flattener.tensors:
+            raise Unsupported("its arguments are no tensors, or keep changing in kind")
+        entry = entry_for(self.module, hash(key))
+        if refusal := entry.refusals.get(self.state.outline()):
+            raise _without_traceback(refusal)
+        self.setbacks += bool(self.signatures)
+        on_cpu = backend(flattener.tensors[0].device) == "cpp"
+        optimizations = self.optimizations if on_cpu else Optimizations(outputs_escape=True)
+        try:
             signature = Signature(self.as_written, spec, flattener.tensors, modes, self.state, optimizations, entry)
-            self.signatures[key] = signature
+            result = self._run(signature, flattener)
+        except Unsupported as error:
+            # A module that changes itself may only be setting itself up, so it gets a second chance.
+            if not isinstance(error, ModelError | LazyInit) or isinstance(self.cause, LazyInit):
+                entry.refusals = {self.state.outline(): _without_traceback(error)}
+            raise
+        self.signatures[key] = signature
+        return result
+
+    def _run(self, signature: Signature, flattener: Flattener) -> Any:
         known = set(signature.witnesses)
         result = signature(flattener)
         if new := [bound for bound in signature.witnesses if bound not in known]:
@@ -102,6 +104,11 @@ class ModuleCall:
             self.setbacks += bool(known)
         self.compiled_calls += 1
         return result
+
+
+def _without_traceback(error: Exception) -> Unsupported:
+    """A traceback holds the call's tensors and the model."""
+    return (type(error) if isinstance(error, Unsupported) else ModelError)(describe(error))
 
 
 class CompiledModules:
@@ -142,7 +149,7 @@ class CompiledModules:
                 section.modules.append(name)
                 for bound in call.used:
                     section.used.update(optimizations_of(bound))
-            if call.cause and not isinstance(call.cause, TooSmall) and (call.refusal or not call.compiled_calls):
+            if call.cause and not isinstance(call.cause, TooSmall) and (call.has_given_up or not call.compiled_calls):
                 section.not_compiled[name] = str(call.cause)
         return section
 
@@ -154,7 +161,7 @@ class CompiledModules:
 def _candidates(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """torch's own single layers gain nothing alone. Nothing is put inside code that is compiled or replicated."""
     children = list(module.named_children())
-    if children or isinstance(module, _CONVOLUTIONS) or not type(module).__module__.startswith("torch.nn"):
+    if children or not type(module).__module__.startswith("torch.nn"):
         yield name, module
     if not (is_compiled(module) or isinstance(module, nn.DataParallel | torch.jit.ScriptModule)):
         for own, child in children:

@@ -17,7 +17,7 @@ from ..emitter import FULL
 from ..families import Family, family_of
 from ..nodes import arguments_of, is_tensor, meta_of, name_of, shape_of
 from ..normal_forms import from_the_start
-from ..sizes import Inexact, Size, is_static, product, quotient, row_axis
+from ..sizes import Dim, Inexact, Size, is_static, product, quotient, row_axis
 from ..tracing.trace import located
 from ..views import EXPAND, PERMUTE, RESHAPE, SELECT, SLICE
 
@@ -41,7 +41,7 @@ class Pooled:
 
     how: str  # "all", "any", "max", "min", or "other"
     origin: fx.Node
-    value: Size | None = None  # if it is known to be a number of rows, as the sum of the counts of atoms is
+    value: Dim | None = None  # if it is known to be a number of rows, as the sum of the counts of atoms is
 
 
 Fact = Rows | Pooled | None  # None: it does not depend on the rows

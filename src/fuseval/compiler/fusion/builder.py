@@ -40,6 +40,8 @@ def fuse_rows(graph: fx.Graph) -> fx.Graph:
             results = fx.map_arg(node.args[0], builder.tensor)
         elif node.op == "placeholder" or not (_is_lazy(node) or builder.absorb(node)):
             builder.tensor(node)
+        elif name_of(node) in _REARRANGEMENTS and not builder.in_registers.isdisjoint(node.all_input_nodes):
+            builder.in_registers.add(node)
     return builder.finish(results)
 
 
@@ -55,6 +57,8 @@ class _Builder:
         self.spaces: dict[int, Space] = {}
         self.tensors: dict[fx.Node, fx.Node] = {}  # the old graph's values that exist as tensors in the new
         self.computed: dict[fx.Node, Computed] = {}
+        self.in_registers: set[fx.Node] = set()  # programs' results, and rearrangements of them
+        self.arranged: dict[fx.Node, RegisterMap | None] = {}  # rearrangements; None for one that has to be read
         self.factors: dict[fx.Node, list[RegisterMap]] = {}  # of products, so that a sum of one is a dot
 
     def space(self, shape: Shape) -> Space:
@@ -94,12 +98,7 @@ class _Builder:
         """Whether torch would copy a program's results to arrange them like this. The program writes that faster."""
         source = node.all_input_nodes[0] if node.all_input_nodes else None
         transposes = name_of(node) == "permute" and source not in self.tensors
-        return (transposes or name_of(node) in _COPIES) and self._rests_on_programs(node)
-
-    def _rests_on_programs(self, node: fx.Node) -> bool:
-        if node in self.computed:
-            return self.computed[node].layout is not None
-        return name_of(node) in _REARRANGEMENTS and any(map(self._rests_on_programs, node.all_input_nodes))
+        return (transposes or name_of(node) in _COPIES) and node in self.in_registers
 
     def _written(self, node: fx.Node) -> fx.Node:
         space, region, layout, output = self.computed[node]
@@ -128,9 +127,12 @@ class _Builder:
             return np.broadcast_to(space.number(node.args[1]), shrunk(shape))
         if static:
             return space.splat(self.tensor(node), shrunk(shape))
-        if name_of(node) in _REARRANGEMENTS:
+        if name_of(node) in _REARRANGEMENTS and node not in self.arranged:
+            self.arranged[node] = None
             with contextlib.suppress(Unfusable):
-                return self._rearranged(node, space)
+                self.arranged[node] = self._rearranged(node, space)
+        if (arranged := self.arranged.get(node)) is not None:
+            return arranged
         if node not in space.region.reads:
             layout = self._read(node, space, shape)
             space.region.reads[node] = layout
@@ -184,6 +186,7 @@ class _Builder:
             else:
                 return False
             self.computed[node] = Computed(space, space.region, layout)
+            self.in_registers.add(node)
             return True
         return False
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import LazyInit
 from ..internals import without_dispatch_modes
-from .recorder import KEPT_WHOLE, Recorder, Traced, refuse
+from .recorder import KEPT_WHOLE, Recorder, refuse, traced
 from .trace import Location
 
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
@@ -30,7 +30,7 @@ class Functions(TorchFunctionMode):
         self.touched: set[int] = set()  # the identities of the tensors from outside whose methods were called
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and type(args[0]) is not Traced:
+        if args and isinstance(args[0], Tensor) and not traced(args[0]):
             self.touched.add(id(args[0]))
         name = getattr(function, "__name__", "")
         if name != "__get__":
@@ -53,13 +53,14 @@ def _users_line(frame: FrameType | None) -> Location | None:
 
 
 def _read(function: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(tensor) is not Traced:
+    known = traced(tensor)
+    if known is None:
         return function(tensor, *args, **kwargs)
-    if tensor.memory.varies:
+    if known.memory.varies:
         refuse(f"the model reads a tensor on the host that depends on its input ({function.__name__})")
-    tensor.memory.writable = False  # an array would share it
+    known.memory.writable = False  # an array would share it
     with without_dispatch_modes():
-        return function(tensor.value.clone(), *args, **kwargs)
+        return function(known.value.clone(), *args, **kwargs)
 
 
 def _set(function: Any, tensor: Tensor, value: Any) -> None:

@@ -3,17 +3,28 @@
 A value can then reach Python only as the result of an op, which is recorded. Every other way raises.
 """
 
+import gc
 import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import GuardFailure, LazyInit, Unsupported
-from ..internals import DispatchMode, Released, Unreadable, aten, direct_call, in_backward_pass, without_function_modes
+from ..internals import (
+    DispatchMode,
+    Released,
+    aten,
+    direct_call,
+    in_backward_pass,
+    make_readable,
+    unreadable,
+    without_dispatch_modes,
+    without_function_modes,
+)
 from ..sizes import contiguous
 from .schemas import Schema, by_name, is_switched_off, schema_of, written_tensors
 from .trace import INPUT, OUTPUT, WEIGHT, Location, Step, TensorKind, Trace, located
@@ -21,6 +32,7 @@ from .trace import INPUT, OUTPUT, WEIGHT, Location, Step, TensorKind, Trace, loc
 # Layers that the passes want as one op. Others that arrive whole are taken apart.
 KEPT_WHOLE = {"pad", "instance_norm"}
 _SHAPE_CHANGES = {"squeeze_", "unsqueeze_", "transpose_", "t_"}
+_TRACED = "_fuseval_traced"  # the attribute of a tensor
 _ACTIVE = threading.local()
 
 
@@ -32,19 +44,23 @@ class Memory:
     writable: bool  # the call made it
 
 
-class Traced(Unreadable):
-    """A tensor inside a trace. In a dry run, the `value` of one that varies is on the meta device."""
+class Traced(NamedTuple):
+    """What stands behind a tensor inside a trace. In a dry run, the `value` of one that varies is on the meta device."""
 
     number: int
     value: Tensor
     memory: Memory
 
-    @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise Unsupported("the model uses a tensor outside the thread that called it")
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"traced tensor of shape {tuple(self.shape)}"
+def traced(tensor: Any) -> Traced | None:
+    """None for anything that no trace made."""
+    return getattr(tensor, _TRACED, None)
+
+
+def is_writable(tensor: Any) -> bool:
+    """Whether the traced call made its memory."""
+    known = traced(tensor)
+    return known is not None and known.memory.writable
 
 
 def active_recorder() -> "Recorder | None":
@@ -74,7 +90,7 @@ class Recorder(DispatchMode):
         self.expected = expected
         self.weights: list[Tensor] = []
         self.literals: list[Tensor] = []  # those of the weights that the call made from Python values
-        self.made: list[weakref.ref[Traced]] = []
+        self.made: list[weakref.ref[Tensor]] = []
         self.location: Location | None = None
         self.refusal: tuple[type[Unsupported], str] | None = None
         self.differentiates = False
@@ -90,7 +106,7 @@ class Recorder(DispatchMode):
         _ACTIVE.recorder = None
         super().__exit__(*exception)
 
-    def add_input(self, value: Tensor, device: torch.device) -> Traced:
+    def add_input(self, value: Tensor, device: torch.device) -> Tensor:
         self._add_step(INPUT, (), (), [value], device=device)
         return self._wrap(value, device, Memory(varies=True, writable=False), self._count - 1)
 
@@ -98,6 +114,17 @@ class Recorder(DispatchMode):
         numbers, values = self._encode(outputs, [], [], [])
         self._add_step(OUTPUT, numbers, (), [])
         return values
+
+    def release(self) -> list[bool]:
+        """Make ordinary tensors of those that outlive the trace, as in a cache. Returns whether each varies."""
+        if any(reference() is not None for reference in self.made):
+            gc.collect(0)
+        survivors = []
+        for tensor in (tensor for reference in self.made if (tensor := reference()) is not None):
+            _, value, memory = vars(tensor).pop(_TRACED)
+            survivors.append(memory.varies)
+            make_readable(tensor, torch.zeros((), dtype=value.dtype).expand(value.shape) if value.is_meta else value)
+        return survivors
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -155,7 +182,7 @@ class Recorder(DispatchMode):
         self._add_step(op, arguments, keywords, results, packed, device)
         if written is not None:
             written.memory.varies |= varies
-            return written
+            return args[0]
         for position, item in enumerate(results):
             if isinstance(item, Tensor):
                 memory = memories[0] if schema.view else Memory(varies, writable=True)
@@ -163,25 +190,26 @@ class Recorder(DispatchMode):
         return type(result)(results) if packed else results[0]
 
     def _vet(self, op: Any, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Traced | None:
-        """The tensor that the op writes to, if any."""
+        """What the op writes to, if any."""
         if schema.draws and not is_switched_off(by_name(op, args, kwargs)):
             refuse(f"the model draws random numbers ({op})")
         written = written_tensors(op, args, kwargs)
-        if any(type(tensor) is not Traced or not tensor.memory.writable for tensor in written):
+        if not all(map(is_writable, written)):
             refuse(f"the model writes to a tensor that outlives the call ({op})", LazyInit)
         if written and (len(written) > 1 or written[0] is not args[0]):
             refuse(f"the model uses an op that writes to another argument than its first ({op})")
-        return written[0] if written else None
+        return traced(written[0]) if written else None
 
-    def _reshape_in_place(self, op: Any, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
+    def _reshape_in_place(self, op: Any, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         tensor = args[0]
         if schema.name == "detach_":
             return tensor
-        if schema.name not in _SHAPE_CHANGES or type(tensor) is not Traced or not tensor.memory.writable:
+        if schema.name not in _SHAPE_CHANGES or not is_writable(tensor):
             refuse(f"the model changes a tensor's shape or memory in place ({op})")
         view = getattr(getattr(aten, schema.name[:-1]), op.__name__.partition(".")[2])
         vars(tensor).update(vars(self._record(view, schema_of(view), args, kwargs)))
-        tensor.reshape_in_place(op, *args[1:])
+        with without_dispatch_modes():
+            op(*args)
         return tensor
 
     def _encode(self, items: Any, integers: list[int], floats: list[float], memories: list[Memory]) -> tuple[Any, Any]:
@@ -190,10 +218,10 @@ class Recorder(DispatchMode):
         values = list(items)
         for position, item in enumerate(values):
             kind = type(item)
-            if kind is Traced:
-                encoded.append(item.number)
-                memories.append(item.memory)
-                values[position] = item.value
+            if kind is Tensor and (known := getattr(item, _TRACED, None)):
+                encoded.append(known.number)
+                memories.append(known.memory)
+                values[position] = known.value
             elif kind is int or kind is float:
                 encoded.append(kind)
                 (integers if kind is int else floats).append(item)
@@ -239,14 +267,12 @@ class Recorder(DispatchMode):
         trace.locations.append(self.location)
         self._count += len(results)
 
-    def _wrap(self, value: Tensor, device: torch.device, memory: Memory, number: int) -> Traced:
+    def _wrap(self, value: Tensor, device: torch.device, memory: Memory, number: int) -> Tensor:
         if torch.is_inference_mode_enabled():  # a view of an ordinary tensor can't be an inference tensor
             with torch.inference_mode(False):
                 return self._wrap(value, device, memory, number)
-        tensor = Traced.like(value, device)
-        tensor.number = number
-        tensor.value = value
-        tensor.memory = memory
+        tensor = unreadable(value, device)
+        setattr(tensor, _TRACED, Traced(number, value, memory))
         self.made.append(weakref.ref(tensor))
         return tensor
 

@@ -201,6 +201,10 @@ class Snapshot:
         self._lengths = list(map(len, self._live))
         self._values = list(chain.from_iterable(self._live))
 
+    def outline(self) -> int:
+        """Equal while no flag is switched, and no hook or attribute comes or goes."""
+        return hash((*self._lengths, *[value for value in self._values if type(value) is bool]))
+
     def digest(self) -> int:
         """Equal, as a rule, for snapshots of the same state."""
         return hash(tuple([value if type(value) in _SCALARS else id(value) for value in self._values]))

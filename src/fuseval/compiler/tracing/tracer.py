@@ -16,7 +16,7 @@ from ..errors import LazyInit, ModelError, Unsupported, describe
 from ..generators import get_state, owns_global_generators, same_state, set_state
 from ..internals import sets_attributes, tree_flatten, uncompiled
 from .functions import Functions
-from .recorder import Recorder, Traced
+from .recorder import Recorder, is_writable
 from .snapshot import Change, Snapshot
 from .trace import INPUT, Trace, located
 
@@ -91,7 +91,7 @@ def _record(
             changes = [(change.name, _is_scratch(change, read)) for change in state.changes()]
         finally:
             state.restore()
-            survivors = _release(recorder)
+            survivors = recorder.release()
     if kept := [name for name, scratch in changes if not scratch]:
         raise LazyInit(f"the model keeps state between calls ({kept[0]})")
     if any(survivors):
@@ -130,22 +130,9 @@ def _is_scratch(change: Change, read: set[int]) -> bool:
     """Whether tensors were replaced by ones that the call made, without its having looked at the old ones."""
     old, old_nest = tree_flatten(change.old)
     new, new_nest = tree_flatten(change.new)
-    made = all(type(value) is Traced and value.memory.writable for value in new)
+    made = all(map(is_writable, new))
     unread = all(isinstance(value, Tensor) and id(value) not in read for value in old)
     return bool(old) and old_nest == new_nest and made and unread
-
-
-def _release(recorder: Recorder) -> list[bool]:
-    """Make ordinary tensors of those that outlive the trace, as in a cache. Returns whether each varies."""
-    if any(reference() is not None for reference in recorder.made):
-        gc.collect(0)
-    survivors = []
-    for reference in recorder.made:
-        if (tensor := reference()) is not None:
-            survivors.append(tensor.memory.varies)
-            value = tensor.value
-            tensor.become(torch.zeros((), dtype=value.dtype).expand(value.shape) if value.is_meta else value)
-    return survivors
 
 
 @contextlib.contextmanager
