@@ -12,6 +12,7 @@ from ..ops import error_stats
 from ..ops.scoring.error_stats import ErrorStats
 from ..report.measure import Measure, ratio, root_ratio
 from ..report.naming import named
+from ..runtime.background.settings import SETTINGS, Setting
 from .conventions import TARGETS
 from .pairs import scored
 
@@ -94,6 +95,17 @@ def register_metric(name: str) -> Callable[[Metric], Metric]:
         return function
 
     return register
+
+
+def _users_metrics() -> dict[str, Metric]:
+    return {name: function for name, function in _REGISTERED.items() if function is not _BUILT_IN.get(name)}
+
+
+def _adopt_metrics(metrics: dict[str, Metric]) -> None:
+    _REGISTERED.update(metrics)
+
+
+SETTINGS.append(Setting(_users_metrics, _adopt_metrics))
 
 
 def get_metric(name: str) -> Metric:

@@ -22,6 +22,12 @@ def parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="name the back ends in use, and why")
     info.add_argument("--require", choices=["cpp", "triton"], help="fail unless this back end is in use")
 
+    compare = commands.add_parser("compare", help="compare two stored reports, sample by sample")
+    compare.add_argument("first", help="a file from Report.to_json or from fuseval score --json")
+    compare.add_argument("second", help="the report to subtract from it")
+    compare.add_argument("--confidence", type=float, default=0.95, help="of the intervals (default: %(default)s)")
+    compare.add_argument("--json", action="store_true", help="print the comparison as JSON")
+
     score = commands.add_parser("score", help="score predictions in files: extended XYZ, .traj, .db, ... (needs ASE)")
     score.add_argument("reference", help="the labels; or labels and predictions, such as REF_energy and MACE_energy")
     score.add_argument("prediction", nargs="?", help="the predictions, if they have a file of their own")

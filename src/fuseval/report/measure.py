@@ -47,6 +47,55 @@ class Measure(NamedTuple):
             return np.empty(0)
         return self.formula(*(term.sum() - term[samples] for term in self.terms))
 
+    def standard_error(self) -> float:
+        return jackknife(self.leave_one_out(self.scored))
+
+    def ranking(self) -> np.ndarray:
+        """The positions of the scored samples, the worst first. Empty if it has no value per sample."""
+        return worst_first(self.per_sample(), self.scored, self.ideal)
+
+
+class StoredMeasure(NamedTuple):
+    """What a `Measure` says about each sample, without its formula, which a file can't hold."""
+
+    ideal: float
+    scored: np.ndarray
+    values: np.ndarray | None
+    left_out: np.ndarray | None  # the metric without each sample in turn
+    error: float
+    order: np.ndarray
+
+    @classmethod
+    def of(cls, measure: "Measure | StoredMeasure") -> "StoredMeasure":
+        left_out = measure.leave_one_out(np.ones_like(measure.scored)) if measure.additive else None
+        return cls(
+            measure.ideal, measure.scored, measure.per_sample(), left_out, measure.standard_error(), measure.ranking()
+        )
+
+    @property
+    def additive(self) -> bool:
+        return self.left_out is not None
+
+    def per_sample(self) -> np.ndarray | None:
+        return self.values
+
+    def leave_one_out(self, samples: np.ndarray) -> np.ndarray:
+        return np.empty(0) if self.left_out is None else self.left_out[samples]
+
+    def standard_error(self) -> float:
+        return self.error
+
+    def ranking(self) -> np.ndarray:
+        return self.order
+
+
+def worst_first(values: np.ndarray | None, scored: np.ndarray, ideal: float) -> np.ndarray:
+    """The positions of the scored values, by falling distance from the ideal; NaN first."""
+    if values is None:
+        return np.empty(0, np.int64)
+    positions = np.flatnonzero(scored)
+    return positions[np.argsort(-np.nan_to_num(abs(values[positions] - ideal), nan=np.inf), kind="stable")]
+
 
 @np.errstate(all="ignore")
 def jackknife(values: np.ndarray) -> float:

@@ -5,13 +5,15 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from dataclasses import fields as dataclass_fields
 from functools import cached_property
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .measure import Measure, jackknife
+from . import storing
+from .measure import Measure, StoredMeasure, jackknife
 from .tables import Table, Tabular, as_csv, as_json, saved
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class Report(Tabular):
     """
 
     metrics: dict[str, float]
-    measures: dict[str, Measure]
+    measures: dict[str, Measure | StoredMeasure]
     indices: np.ndarray
     breakdowns: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -51,7 +53,7 @@ class Report(Tabular):
     @cached_property
     def standard_errors(self) -> dict[str, float]:
         """Jackknife errors over samples or structures; NaN for a maximum, a percentile and the like."""
-        return {name: jackknife(measure.leave_one_out(measure.scored)) for name, measure in self.measures.items()}
+        return {name: measure.standard_error() for name, measure in self.measures.items()}
 
     @cached_property
     def per_sample(self) -> dict[str, np.ndarray]:
@@ -64,10 +66,8 @@ class Report(Tabular):
         metric = metric or next(iter(self.per_sample), "")
         if metric not in self.per_sample:
             raise ValueError(f"{metric!r} has no value per sample; these have: {', '.join(self.per_sample)}.")
-        scored = self.measures[metric].scored
-        values, indices = self.per_sample[metric][scored], self.indices[scored]
-        order = np.argsort(-np.nan_to_num(abs(values - self.measures[metric].ideal), nan=np.inf), kind="stable")[:count]
-        return list(zip(indices[order].tolist(), values[order].tolist(), strict=True))
+        order = self.measures[metric].ranking()[:count]
+        return list(zip(self.indices[order].tolist(), self.per_sample[metric][order].tolist(), strict=True))
 
     @np.errstate(all="ignore")
     def compare(self, other: "Report", confidence: float = 0.95) -> "Comparison":
@@ -124,8 +124,21 @@ class Report(Tabular):
         }
 
     def to_json(self, path: Destination = None) -> str:
-        """`to_dict()` as JSON, with null for NaN and infinity. Also written to `path`, if given."""
-        return saved(as_json(self.to_dict()), path)
+        """`to_dict()` as JSON, with null for NaN and infinity, and all else that `from_json` needs.
+
+        Also written to `path`, if given.
+        """
+        attributes = {entry.name: getattr(self, entry.name) for entry in dataclass_fields(self)}
+        return saved(as_json(storing.document(self.to_dict(), attributes)), path)
+
+    @classmethod
+    def from_json(cls, path: str | os.PathLike[str]) -> "Report":
+        """Open a file that `to_json` wrote, in this release or an earlier one."""
+        with storing.reading(path) as attributes:
+            known = {entry.name for entry in dataclass_fields(cls)}
+            report = cls(**{name: value for name, value in attributes.items() if name in known})
+            report.tables()  # fails here, and not later, if the parts don't fit together
+        return report
 
     def to_csv(self, path: Destination = None, per_sample: bool = False) -> str:
         """A row per metric and breakdown, or a row per sample. Also written to `path`, if given."""
@@ -156,16 +169,16 @@ class Difference(NamedTuple):
         """Whether the interval leaves out zero."""
         return self.low > 0 or self.high < 0
 
+    @property
+    def verdict(self) -> str:
+        return ("lower" if self.high < 0 else "higher") if self.significant else "unclear"
+
 
 class Comparison(Tabular, dict[str, Difference]):
     """The paired difference in each metric that two reports share."""
 
     def tables(self) -> list[Table]:
-        verdicts = {
-            name: ("lower" if row.high < 0 else "higher") if row.significant else "unclear"
-            for name, row in self.items()
-        }
-        return [[("metric", *Difference._fields, "this one is"), *((n, *row, verdicts[n]) for n, row in self.items())]]
+        return [[("metric", *Difference._fields, "this one is"), *((n, *row, row.verdict) for n, row in self.items())]]
 
 
 class Sweep(Tabular, list[dict[str, Any]]):
