@@ -18,9 +18,8 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         print(as_json({name: row | {"significant": comparison[name].significant} for name, row in rows.items()}))
         return
-    print(
-        f"{options.first} minus {options.second}: {len(first.indices)} samples, {100 * options.confidence:g}% intervals\n"
-    )
+    percent = 100 * options.confidence
+    print(f"{options.first} minus {options.second}: {len(first.indices)} samples, {percent:g}% intervals\n")
     header = "metric", "first", "second", "difference", "low", "high", "first is"
     print(as_text([header, *((name, *row.values(), comparison[name].verdict) for name, row in rows.items())]))
     if any(math.isnan(row.low) for row in comparison.values()):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from . import storing
-from .measure import Measure, StoredMeasure, jackknife
+from .measure import jackknife
 from .tables import Table, Tabular, as_csv, as_json, saved
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Report(Tabular):
     """
 
     metrics: dict[str, float]
-    measures: dict[str, Measure | StoredMeasure]
+    measures: dict[str, Any]  # each a `Measure`, or a `StoredMeasure` if the report was read from a file
     indices: np.ndarray
     breakdowns: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)

@@ -23,7 +23,7 @@ class Job(NamedTuple):
     search_paths: settings.Values
 
     def request(self) -> Request:
-        data = {one.number: one.parcel and one.parcel.raw() for one in self.data}
+        data = {one.number: one.parcel.raw() if one.parcel else None for one in self.data}
         for one in self.data:
             one.parcel = None
         return Request(self.task.raw(), data, self.search_paths)
@@ -53,13 +53,14 @@ class Dispatcher:
         return os.getpid() == self._trainer
 
     def wait_for_room(self, most: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._pending() < most)
+        if threading.current_thread() is not self._thread:  # a future's callback would wait for itself
+            with self._changed:
+                self._changed.wait_for(lambda: self._pending() < most)
 
     def _pending(self) -> int:
         return self._running + sum(not job.future.cancelled() for job in self._waiting)
 
-    def put(self, job: Job, most: int) -> bool:
+    def put(self, job: Job, most: float) -> bool:
         """Queue a job, and cancel the oldest that wait beyond `most`. Returns False if the worker is gone."""
         with self._changed:
             if self._closing:

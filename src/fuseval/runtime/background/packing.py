@@ -6,7 +6,6 @@ import io
 import itertools
 import pickle
 import types
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.data import DataLoader, Dataset
 
 from ...compiler.internals import BOOKKEEPING, private_loader
@@ -113,7 +111,7 @@ class Packer(cloudpickle.Pickler):
             or tensor.is_meta
         ):
             return NotImplemented
-        arguments = len(self._copies), tensor.device, kind is nn.Parameter, tensor.requires_grad
+        arguments = len(self._copies), str(tensor.device), kind is nn.Parameter, tensor.requires_grad
         self._copies[id(tensor)] = _on_host(tensor)
         return replica.tensor, arguments, vars(tensor) or None, None, None, replica.set_attributes
 
@@ -124,22 +122,20 @@ class Packer(cloudpickle.Pickler):
         _, arguments = self.dispatch_table[types.CodeType](code)
         return replica.code, (arguments,)
 
-    def _ordered_dict(self, items: OrderedDict[Any, Any]) -> Any:
-        """A module has a dozen empty ones for its hooks, and their own `__reduce__` is slow."""
-        is_empty = type(items) is OrderedDict and not items and not vars(items)
-        return (OrderedDict, ()) if is_empty else NotImplemented
-
     def _module(self, module: nn.Module) -> Any:
-        if is_parametrized(module):  # torch refuses, because plain pickle can't name the class
+        if "parametrizations" in vars(module)["_modules"]:  # torch refuses, because plain pickle can't name the class
             state = nn.Module.__getstate__(module)
         else:
             reduced: Any = module.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             if reduced[:2] != (copyreg.__newobj__, (type(module),)) or any(reduced[3:]):  # type: ignore[attr-defined]
                 return reduced
             state = reduced[2]
-        if self.stand_ins and isinstance(state, dict):  # even what `__getstate__` leaves out
-            state = state | {name: value for name, value in vars(module).items() if id(value) in self.stand_ins}
-        return replica.module, (id(module), type(module)), state
+        if not isinstance(state, dict) or not state.keys() >= replica.HOOKS:
+            return replica.kept, (id(module), type(module)), state
+        state = {name: value for name, value in state.items() if name not in replica.HOOKS or value}
+        if self.stand_ins:  # even what `__getstate__` leaves out
+            state |= {name: value for name, value in vars(module).items() if id(value) in self.stand_ins}
+        return replica.kept, (id(module), type(module)), state, None, None, replica.set_state
 
     def _script_module(self, module: torch.jit.ScriptModule) -> Any:
         saved = io.BytesIO()
@@ -149,7 +145,7 @@ class Packer(cloudpickle.Pickler):
     def _distributed_module(self, wrapper: nn.Module) -> Any:
         """Only the shell, which a pass bypasses. The rest needs a process group."""
         state = {name: value for name, value in vars(wrapper).items() if name in BOOKKEEPING}
-        return replica.module, (id(wrapper), type(wrapper)), state, None, None, replica.set_attributes
+        return replica.kept, (id(wrapper), type(wrapper)), state, None, None, replica.set_attributes
 
     def _data(self, source: Any) -> Any:
         if self.known is not None:
@@ -159,18 +155,24 @@ class Packer(cloudpickle.Pickler):
         samplers = {name: _whole(getattr(source, name), self.ranks) for name in ("sampler", "batch_sampler")}
         return private_loader(source, **samplers).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
+    def _other(self, value: Any) -> Any:
+        """A frozen record that is compared by identity, such as a `Convention`, may be in the key of a plan."""
+        record = getattr(type(value), "__dataclass_params__", None)
+        if record and record.frozen and not record.eq and hasattr(value, "__dict__"):
+            return replica.kept, (id(value), type(value)), vars(value), None, None, replica.set_attributes
+        return super().reducer_override(value)
+
 
 # The first that matches applies.
 _REDUCERS: list[tuple[Any, Callable[[Any, Any], Any]]] = [
     (Tensor, Packer._tensor),
     (torch.device, Packer._device),
     (types.CodeType, Packer._code),
-    (OrderedDict, Packer._ordered_dict),
     (torch.jit.ScriptModule, Packer._script_module),
     (nn.parallel.DistributedDataParallel, Packer._distributed_module),
     (nn.Module, Packer._module),
     ((DataLoader, Dataset), Packer._data),
-    (object, cloudpickle.Pickler.reducer_override),
+    (object, Packer._other),
 ]
 
 

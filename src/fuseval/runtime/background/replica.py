@@ -1,13 +1,14 @@
 """The worker's side of pickling: it makes a replica from a parcel.
 
 Every submission rebuilds the replica, so nothing that one pass leaves in a model reaches the next. Only the identities
-of modules and of code are kept, because plans are cached by them.
+of modules, frozen records and code are kept, because plans are cached by them.
 """
 
 import io
 import pickle
 import types
 import weakref
+from collections import OrderedDict
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+# A module's dicts of hooks. Empty ones are left out of pickles, where they would take most of the time.
+HOOKS = frozenset(name for name, value in vars(nn.Module()).items() if "hook" in name and type(value) is OrderedDict)
 
 
 class RawTensor(NamedTuple):
@@ -47,7 +51,7 @@ class Unpacker:
 
     device: torch.device | None
     data: dict[int, Any] = field(default_factory=dict)  # loaders and data sets, by their numbers
-    modules: weakref.WeakValueDictionary[Any, nn.Module] = field(default_factory=weakref.WeakValueDictionary)
+    kept: weakref.WeakValueDictionary[Any, Any] = field(default_factory=weakref.WeakValueDictionary)
     codes: dict[Any, types.CodeType] = field(default_factory=dict)
     tensors: list[RawTensor] = field(default_factory=list)  # of the parcel that is being unpacked
 
@@ -57,7 +61,7 @@ class Unpacker:
         value = pickle.loads(parcel.pickled)
         self.tensors = []
         if self.device is not None and self.device.type != "cpu":  # training may be on the CPU
-            for module in list(self.modules.values()):
+            for module in [thing for thing in self.kept.values() if isinstance(thing, nn.Module)]:
                 module.to(self.device)
         return value
 
@@ -73,14 +77,14 @@ def device(name: str) -> torch.device:
     return torch.device(name) if chosen is None or name in ("cpu", "meta") else chosen
 
 
-def tensor(number: int, place: torch.device, is_parameter: bool, requires_grad: bool) -> Tensor:
-    value = _UNPACKER.get().tensors[number].on(place)
+def tensor(number: int, place: str, is_parameter: bool, requires_grad: bool) -> Tensor:
+    value = _UNPACKER.get().tensors[number].on(device(place))
     return nn.Parameter(value, requires_grad) if is_parameter else value.requires_grad_(requires_grad)
 
 
-def module(identity: int, kind: type[nn.Module]) -> nn.Module:
-    """An empty module; the same object as in the last submission, if the original was in that too."""
-    empty = _UNPACKER.get().modules.setdefault((identity, kind), kind.__new__(kind))
+def kept(identity: int, kind: Any) -> Any:
+    """An object without attributes; the same one as in the last submission, if the original was in that too."""
+    empty = _UNPACKER.get().kept.setdefault((identity, kind), kind.__new__(kind))
     vars(empty).clear()
     return empty
 
@@ -100,6 +104,10 @@ def data(number: int) -> Any:
 
 def same(value: Any) -> Any:
     return value
+
+
+def set_state(module: nn.Module, state: dict[str, Any]) -> None:
+    module.__setstate__({name: OrderedDict() for name in HOOKS} | state)
 
 
 def set_attributes(owner: Any, attributes: dict[str, Any]) -> None:

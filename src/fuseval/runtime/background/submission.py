@@ -51,14 +51,15 @@ class SubmitOptions:
         if when_full not in ("wait", "drop"):
             raise ValueError(f"when_full is {when_full!r}; expected 'wait' or 'drop'.")
         least = 2 if when_full == "drop" else 1  # the one that is running can't be dropped
-        if not isinstance(max_pending, Integral) or max_pending < least:
+        if not isinstance(max_pending, Integral) or int(max_pending) < least:
             raise ValueError(
                 f"max_pending is {max_pending!r}; with when_full={when_full!r}, "
                 f"expected a whole number of at least {least}."
             )
-        self.max_pending = max_pending
-        self.drops = when_full == "drop"
-        self.resources = Resources(None if device is None else torch.device(device), *_threads_and_cores(cores))
+        self.max_pending: int = max_pending
+        self.drops: bool = when_full == "drop"
+        threads, pinned = _threads_and_cores(cores)
+        self.resources: Resources = Resources(None if device is None else torch.device(device), threads, pinned)
 
 
 def _threads_and_cores(cores: Any) -> tuple[int, tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -55,7 +56,7 @@ class Submitter:
                 future = Submission(packer.weights(weights_of))
                 job = Job(future, task, list(packer.data.values()), settings.captured(settings.SEARCH_PATHS))
                 self._data = packer.data
-                if self._dispatcher(options).put(job, options.max_pending):
+                if self._dispatcher(options).put(job, options.max_pending if options.drops else math.inf):
                     return future
 
     def _make_room(self, options: SubmitOptions) -> None:

@@ -1,5 +1,7 @@
 """The worker process. It scores one request after another, until it is killed or its trainer is gone."""
 
+import copy
+import functools
 import io
 import multiprocessing
 import os
@@ -90,14 +92,12 @@ class Scorer:
             del self.unopened[number]
 
 
-def pickled_state(evaluator: Any) -> dict[str, Any]:
-    return dict(evaluator.__getstate__() if hasattr(evaluator, "__getstate__") else vars(evaluator))
-
-
 def _inherit(evaluator: Any, last: Any) -> None:
-    """Hand on what is kept between calls: the loader's workers, and the caches that an evaluator's pickles omit."""
-    state = pickled_state(last)
-    vars(evaluator).update({name: value for name, value in vars(last).items() if state.get(name) is not value})
+    """Hand on what is kept between calls: the loader's workers, and the caches that pickling sets to None."""
+    pickled = vars(copy.copy(last))
+    for name, value in vars(last).items():
+        if pickled.get(name) is None and vars(evaluator).get(name) is None:
+            vars(evaluator)[name] = value
     evaluator.runtime.reader = last.runtime.reader
 
 
@@ -136,14 +136,19 @@ def _watch(trainer: int) -> None:
     _die()
 
 
+def _let_go(connection: socket.socket) -> None:
+    """A loader's worker that held the socket open would hide its parent's death."""
+    if connection.fileno() >= 0:
+        os.close(connection.detach())
+
+
 def serve(descriptor: int, trainer: int) -> None:
     threading.Thread(target=_watch, args=(trainer,), daemon=True).start()
     if sys.platform == "linux":  # only a forked loader worker has the classes that came by value
         multiprocessing.set_start_method("fork")
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
-    # A loader worker that held the socket open would hide this process's death.
-    os.register_at_fork(after_in_child=lambda: connection.fileno() < 0 or os.close(connection.detach()))
+    os.register_at_fork(after_in_child=functools.partial(_let_go, connection))
     requests = connection.makefile("rb")
     try:
         resources: Resources = pickle.load(requests)

@@ -1,0 +1,5 @@
+"""Validation as a Lightning callback."""
+
+from .callback import ValidationCallback
+
+__all__ = ["ValidationCallback"]
