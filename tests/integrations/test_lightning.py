@@ -1,13 +1,17 @@
 import copy
+import csv
 import json
 import os
 import subprocess
 import sys
 
+import cloudpickle
 import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim.swa_utils import get_ema_avg_fn
 from torch.utils.data import DataLoader
 from toys import Net, Springs, fields, molecules
@@ -16,6 +20,7 @@ from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField
 from fuseval.integrations.lightning import ValidationCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # as if this file were a script
 
 
 class Module(pl.LightningModule):
@@ -51,9 +56,11 @@ def flow(model, **options):
     return FlowEvaluator(VelocityField(model), DataLoader(fields(), 4), n_steps=2, **options)
 
 
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
 def fit(module, callbacks, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
-    quiet["enable_checkpointing"] = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
+    quiet = QUIET | {"enable_checkpointing": any(isinstance(callback, ModelCheckpoint) for callback in callbacks)}
     trainer = pl.Trainer(callbacks=callbacks, **{"max_epochs": 4} | quiet | options)
     trainer.fit(module, DataLoader(fields(), 4))
     return trainer
@@ -123,17 +130,146 @@ def test_transfer_hooks_and_forces_under_inference_mode():
     assert trainer.validate(Shifting(), verbose=False)[0]["forces_mae"] == pytest.approx(expected)
 
 
+class Testable(WithValidation):
+    __test__ = False
+
+    def test_step(self, batch, batch_idx, dataloader_idx=0):
+        pass
+
+
+def test_testing_scores_the_test_data():
+    module = Testable()
+    callback = ValidationCallback(flow(module.net), background=True)
+    trainer = pl.Trainer(callbacks=[callback], **QUIET)
+    loaders = [DataLoader(fields(count), 4) for count in (5, 9)]
+    expected = [FlowEvaluator(VelocityField(module.net), loader, n_steps=2)()["rel_l2"] for loader in loaders]
+    assert trainer.test(module, loaders[0], verbose=False) == [{"test/rel_l2": pytest.approx(expected[0])}]
+    both = trainer.test(module, loaders, verbose=False)[0]
+    assert [both[f"test/rel_l2/dataloader_idx_{n}"] for n in range(2)] == pytest.approx(expected)
+    validation = pytest.approx(flow(module.net)()["rel_l2"])
+    assert trainer.validate(module, verbose=False) == [{"val/rel_l2": validation}]
+    callback.evaluator = AtomisticEvaluator(Springs(), [molecules([3, 4])], groups=["a", "b"])
+    with pytest.raises(ValueError, match="test_evaluator="):
+        trainer.test(module, loaders[0])
+    callback.test_evaluator = lambda module: flow(module.net)
+    assert trainer.test(module, loaders[0], verbose=False) == [{"test/rel_l2": validation}]
+
+
+def rows_of(logger, name):
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        return [(int(row["step"]), int(row["epoch"]), float(row[name])) for row in csv.DictReader(file) if row[name]]
+
+
+class Annealed(Module):
+    """Both the model and a hook look at the trainer."""
+
+    def forward(self, x, condition, t):
+        return self.net(x, condition, t) * (1 + self.current_epoch % 2)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch | {"target": batch["target"] + 1} if self.trainer.validating else batch
+
+
+def test_the_background_logs_what_the_foreground_does_and_keeps_the_best(tmp_path):
+    def run(name, *callbacks):
+        torch.manual_seed(0)
+        module = Annealed()
+        loggers = [CSVLogger(tmp_path / name), TensorBoardLogger(tmp_path / name)]
+        averaging = WeightAveraging(avg_fn=get_ema_avg_fn(0.7))
+        return fit(module, [*callbacks, averaging], logger=loggers, max_epochs=3, accumulate_grad_batches=2)
+
+    saver = ModelCheckpoint(tmp_path, monitor="val/rel_l2")
+    callback = ValidationCallback(flow, background=True, cores=1)
+    foreground = run("foreground", ValidationCallback(flow), saver)
+    background = run("background", callback, ModelCheckpoint(tmp_path / "kept"))
+    expected = rows_of(foreground.logger, "val/rel_l2")
+    torch.testing.assert_close(rows_of(background.logger, "val/rel_l2"), expected, rtol=1e-6, atol=0)
+    assert float(background.callback_metrics["val/rel_l2"]) == pytest.approx(expected[-1][2])
+    for trainer in (foreground, background):
+        events = EventAccumulator(trainer.loggers[1].log_dir, {"images": 0}).Reload()
+        assert [image.step for image in events.Images("val/report")] == [step for step, *_ in expected]
+
+    best = torch.load(saver.best_model_path, weights_only=False)
+    assert (callback.best.epoch, callback.best.step) == (best["epoch"], best["global_step"]) != (2, 9)
+    assert list(map(str, (tmp_path / "kept").glob("best*"))) == [callback.best.path]
+    for weights in (callback.best.weights, Annealed.load_from_checkpoint(callback.best.path).state_dict()):
+        torch.testing.assert_close(weights, best["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(*(t.lightning_module.state_dict() for t in (foreground, background)), rtol=0, atol=0)
+    assert callback.evaluator.submitter().dispatcher is None
+
+    resumed = ValidationCallback(flow, background=True)
+    background.save_checkpoint(tmp_path / "last.ckpt")
+    trainer = pl.Trainer(callbacks=[resumed], max_epochs=3, enable_checkpointing=False, **QUIET)
+    trainer.fit(Annealed(), DataLoader(fields(), 4), ckpt_path=tmp_path / "last.ckpt")
+    assert (resumed.best.score, resumed.best.path) == (callback.best.score, callback.best.path)
+
+
+def test_patience_stops_the_run():
+    module = Module()
+    values = {"distance": lambda p, y: (p - y).flatten(1).norm(dim=1)}
+    options = {"monitor": "val/distance", "patience": 2, "max_pending": 1, "cores": 1}
+    frozen = flow(copy.deepcopy(module.net), metrics=["mae", values])
+    callback = ValidationCallback(frozen, every_n_steps=2, background=True, **options)
+    trainer = fit(module, [callback])
+    assert 6 <= trainer.global_step <= 10
+    assert (callback.best.step, callback.best.score) == (2, pytest.approx(frozen()["distance"]))
+
+
+@pytest.mark.parametrize("monitor", [ModelCheckpoint, EarlyStopping])
+def test_lightnings_monitors_get_no_late_results(monitor):
+    with pytest.raises(ValueError, match="monitor= and patience= instead"):
+        fit(Module(), [ValidationCallback(flow, background=True), monitor(monitor="val/rel_l2")])
+    with pytest.raises(ValueError, match="patience= needs background=True"):
+        ValidationCallback(flow, patience=3)
+
+
+def test_figures_reach_wandb(tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for folder in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{folder}_DIR", str(tmp_path))
+    settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True, console="off")
+    try:
+        fit(
+            Module(),
+            [ValidationCallback(flow)],
+            logger=WandbLogger(save_dir=tmp_path, offline=True, settings=settings),
+            max_epochs=2,
+        )
+    finally:
+        wandb.teardown()
+    assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/images/val/report_*.png"))) == 2
+
+
 def test_ddp(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MASTER_ADDR": "127.0.0.1"}
     subprocess.run([sys.executable, __file__, tmp_path], env=environment, check=True, timeout=200)
-    results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
-    assert all(logged == pytest.approx(alone, rel=1e-6) for logged, alone, _ in results)
-    assert sorted(batches for *_, batches in results) == [3, 3]
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    for result in (first, second):
+        assert [result["val"], result["late"]] == pytest.approx([result["alone"]] * 2, rel=1e-6)
+        assert result["batches"] == 3
+    assert first["submitted"] == pytest.approx(first["alone"], rel=1e-6) and second["submitted"] is None
+    assert first["stopped"] == second["stopped"] < 10
 
 
 if __name__ == "__main__":
     module, seen = Module(), []
     evaluator = flow(module.net, prepare=lambda batch: seen.append(1) or (batch["input"], batch["target"]))
-    trainer = fit(module, [ValidationCallback(evaluator)], devices=2, strategy="ddp", max_epochs=1)
+    late = ValidationCallback(flow(module.net), prefix="late/", background=True)
+    trainer = fit(module, [ValidationCallback(evaluator), late], devices=2, strategy="ddp", max_epochs=1)
+    result = {name: float(trainer.callback_metrics[f"{name}/rel_l2"]) for name in ("val", "late")}
+    result |= {"alone": flow(module.net)()["rel_l2"], "batches": len(seen)}
+
+    wrapped = flow(
+        torch.nn.parallel.DistributedDataParallel(copy.deepcopy(module.net)),
+        process_group=torch.distributed.group.WORLD,
+    )
+    wrapped.data_loader = DataLoader(fields(), 4, sampler=torch.utils.data.DistributedSampler(fields()))
+    report = wrapped.submit().result()
+    result["submitted"] = report and report.metrics["rel_l2"]
+    stopper = ValidationCallback(wrapped, background=True, patience=1, max_pending=1)
+    result["stopped"] = fit(module, [stopper], devices=2, strategy="ddp", max_epochs=10).current_epoch
     with open(f"{sys.argv[1]}/{trainer.global_rank}.json", "w") as file:
-        json.dump([float(trainer.callback_metrics["val/rel_l2"]), flow(module.net)()["rel_l2"], len(seen)], file)
+        json.dump(result, file)

@@ -130,7 +130,7 @@ class Scaled(Net):
 
 def test_whatever_changed_counts(shared, monkeypatch):
     model = Scaled()
-    evaluator = shared(flow(model))
+    evaluator = model.evaluator = shared(flow(model))
     changes = [
         lambda: None,
         lambda: setattr(evaluator, "n_steps", 2),

@@ -95,10 +95,10 @@ class Selection:
         if self.best is None:
             return {}
         best = {name: getattr(self.best, name) for name in ("score", "epoch", "step", "path")}
-        return {"monitor": self.monitor, "best": best, "since_best": self.since_best}
+        return {"best": best, "since_best": self.since_best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.best is None and state["monitor"] == self.monitor:
+        if self.best is None:
             self.best = Best(**state["best"])
             self.since_best = state["since_best"]
 

@@ -85,11 +85,18 @@ class ValidationCallback(pl.Callback):
         """With `background=True`, the best result so far and its weights. Only the first rank has it."""
         return self._run.selection.best
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._run.selection.state_dict()
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(prefix=self.prefix, monitor=self._run.selection.monitor)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._run.selection.load_state_dict(state_dict)
+    def on_save_checkpoint(self, trainer: Any, pl_module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
+        # With a `state_dict` instead, Lightning would refuse two callbacks that share a prefix.
+        if state := self._run.selection.state_dict():
+            checkpoint["callbacks"][self.state_key] = state
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.background and (state := checkpoint["callbacks"].get(self.state_key)):
+            self._run.selection.load_state_dict(state)
 
     def setup(self, trainer: Any, pl_module: pl.LightningModule, stage: str) -> None:
         self._scored = None

@@ -6,6 +6,7 @@ import io
 import itertools
 import pickle
 import types
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ from . import replica
 from .replica import RawParcel, RawTensor
 
 _NUMBERS = itertools.count()
+_IDENTITIES: dict[int, int] = {}  # by `id`, a number that, unlike it, no later object gets
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Packer(cloudpickle.Pickler):
         self._file = io.BytesIO()
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
         self.ranks = ranks
-        self.stand_ins = stand_ins
+        self.stand_ins = dict(stand_ins)
         self.known = known
         self.data: dict[int, Data] = {}
         self._copies: dict[int, Tensor] = {}  # by the `id` of the original, which the pickler's memo keeps alive
@@ -131,11 +133,11 @@ class Packer(cloudpickle.Pickler):
                 return reduced
             state = reduced[2]
         if not isinstance(state, dict) or not state.keys() >= replica.HOOKS:
-            return replica.kept, (id(module), type(module)), state
+            return _kept(module, state, replica.set_state)
         state = {name: value for name, value in state.items() if name not in replica.HOOKS or value}
-        if self.stand_ins:  # even what `__getstate__` leaves out
+        if not self.stand_ins.keys().isdisjoint(map(id, vars(module).values())):  # even what `__getstate__` leaves out
             state |= {name: value for name, value in vars(module).items() if id(value) in self.stand_ins}
-        return replica.kept, (id(module), type(module)), state, None, None, replica.set_state
+        return _kept(module, state, replica.set_state_and_hooks)
 
     def _script_module(self, module: torch.jit.ScriptModule) -> Any:
         saved = io.BytesIO()
@@ -145,7 +147,7 @@ class Packer(cloudpickle.Pickler):
     def _distributed_module(self, wrapper: nn.Module) -> Any:
         """Only the shell, which a pass bypasses. The rest needs a process group."""
         state = {name: value for name, value in vars(wrapper).items() if name in BOOKKEEPING}
-        return replica.kept, (id(wrapper), type(wrapper)), state, None, None, replica.set_attributes
+        return _kept(wrapper, state, replica.set_attributes)
 
     def _data(self, source: Any) -> Any:
         if self.known is not None:
@@ -159,7 +161,7 @@ class Packer(cloudpickle.Pickler):
         """A frozen record that is compared by identity, such as a `Convention`, may be in the key of a plan."""
         record = getattr(type(value), "__dataclass_params__", None)
         if record and record.frozen and not record.eq and hasattr(value, "__dict__"):
-            return replica.kept, (id(value), type(value)), vars(value), None, None, replica.set_attributes
+            return _kept(value, vars(value), replica.set_attributes)
         return super().reducer_override(value)
 
 
@@ -174,6 +176,14 @@ _REDUCERS: list[tuple[Any, Callable[[Any, Any], Any]]] = [
     ((DataLoader, Dataset), Packer._data),
     (object, Packer._other),
 ]
+
+
+def _kept(original: Any, state: Any, setter: Callable[[Any, Any], None]) -> tuple[Any, ...]:
+    """The reduction of an object whose replica keeps its identity from one submission to the next."""
+    if id(original) not in _IDENTITIES:
+        _IDENTITIES[id(original)] = next(_NUMBERS)
+        weakref.finalize(original, _IDENTITIES.pop, id(original)).atexit = False
+    return replica.kept, (_IDENTITIES[id(original)], type(original)), state, None, None, setter
 
 
 def _on_host(tensor: Tensor) -> Tensor:

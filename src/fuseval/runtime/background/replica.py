@@ -83,10 +83,8 @@ def tensor(number: int, place: str, is_parameter: bool, requires_grad: bool) -> 
 
 
 def kept(identity: int, kind: Any) -> Any:
-    """An object without attributes; the same one as in the last submission, if the original was in that too."""
-    empty = _UNPACKER.get().kept.setdefault((identity, kind), kind.__new__(kind))
-    vars(empty).clear()
-    return empty
+    """The same object as in the last submission, if the original was in that too. A setter below then refills it."""
+    return _UNPACKER.get().kept.setdefault((identity, kind), kind.__new__(kind))
 
 
 def script_module(saved: bytes) -> nn.Module:
@@ -106,9 +104,15 @@ def same(value: Any) -> Any:
     return value
 
 
-def set_state(module: nn.Module, state: dict[str, Any]) -> None:
-    module.__setstate__({name: OrderedDict() for name in HOOKS} | state)
+def set_state(module: nn.Module, state: Any) -> None:
+    vars(module).clear()
+    module.__setstate__(state)
+
+
+def set_state_and_hooks(module: nn.Module, state: dict[str, Any]) -> None:
+    set_state(module, {name: OrderedDict() for name in HOOKS} | state)
 
 
 def set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
+    vars(owner).clear()
     vars(owner).update(attributes)

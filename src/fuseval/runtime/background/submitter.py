@@ -100,4 +100,5 @@ def _alone(evaluator: Any, packer: Packer) -> Any:
     attributes["runtime"] = dataclasses.replace(evaluator.runtime, process_group=None, progress=False)
     attributes["_report"] = None
     attributes["_submitter"] = None
+    packer.stand_ins[id(evaluator)] = twin  # the model may hold its evaluator
     return twin
