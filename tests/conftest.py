@@ -12,6 +12,15 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulated", action="store_true", help="run the GPU's tests on the simulated device")
+
+
+def pytest_configure(config):
+    if config.option.simulated:
+        import simulated.device  # noqa: F401
+
+
 class ModuleForGpu(pytest.Module):
     """A test module that is skipped if it imports a package which the GPU's machine lacks."""
 
@@ -45,7 +54,7 @@ def pytest_collection_modifyitems(config, items):
     if config.option.markexpr == "gpu":
         items.sort(key=urgency)
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or config.option.simulated):
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 
@@ -77,11 +86,28 @@ def device(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("the interpreter is for machines without a GPU")
     name, kind = ("triton", "cuda") if request.param == "cuda" else (request.param, "cpu")
+    if kind == "cuda" and request.config.option.simulated:
+        name = "torch"
+        kind = "sim:0"
     monkeypatch.setenv("FUSEVAL_BACKEND", name)
     assert fuseval.ops.backend(kind) == name
     yield torch.device(kind)
     for op in ("rk_stage", "denormalize", "field_stats", "ensemble_stats", "atomization", "error_stats"):
         assert all(getattr(fuseval.ops, op).__globals__["_OP"].trusted.values()), f"{op} fell back"
+
+
+@pytest.fixture
+def gpu(request):
+    """The CUDA device, or the simulated one."""
+    return torch.device("sim" if request.config.option.simulated else "cuda", 0)
+
+
+@pytest.fixture
+def sim(request):
+    """The simulated device, for a test that reads its counts."""
+    if not request.config.option.simulated:
+        pytest.skip("needs --simulated")
+    return torch.device("sim", 0)
 
 
 @pytest.fixture(params=["cpp", "torch"])

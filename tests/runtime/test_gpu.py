@@ -1,26 +1,40 @@
-"""What only a real GPU can show. Parity and the cases run on it through the `device` fixture."""
+"""What only an accelerator can show. Parity and the cases run on it through the `device` fixture."""
 
+import gc
+import io
 import warnings
 
+import numpy as np
 import pytest
 import torch
+from simulated.work import counted
+from torch import nn
 from torch.utils.data import DataLoader
-from toys import Net, Springs, fields, molecules, used
+from toys import Net, Springs, fields, molecules, scope, used
 
 from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField, collect_predictions, score_fields
+from fuseval.compiler.program import _column
+from runtime import test_awkward_flows as flows
+from runtime import test_awkward_potentials as potentials
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fuseval's .* kernel failed")]
 
 
-def flow(batches=6, device="cuda", call=None, **options):
+@pytest.fixture(autouse=True)
+def no_timings(monkeypatch):
+    monkeypatch.setattr("fuseval.runtime.planner.clock", lambda: 0.0)
+
+
+def flow(device, batches=8, call=None, **options):
     torch.manual_seed(0)
     options |= {"n_steps": 5, "ensemble_size": 2, "metrics": ["rel_l2", "crps"], "normalizer": (1.0, 2.0)}
     return FlowEvaluator(VelocityField(Net(), call).to(device), DataLoader(fields(4 * batches - 1), 4), **options)
 
 
-def potential(batches=6, device="cuda", **options):
+def potential(device, batches=8, **options):
     torch.manual_seed(0)
-    model, loader = Springs().to(device), [molecules([3, 5, 2 + number % 2]) for number in range(batches)]
+    model = Springs().to(device)
+    loader = [molecules([3, 5, 2 + number % 2]) for number in range(batches)]
     return AtomisticEvaluator(model, loader, atomic_energies={"H": -1, "C": -2, "O": -3}, **options)
 
 
@@ -28,8 +42,13 @@ def model_of(evaluator):
     return evaluator.objective if isinstance(evaluator, FlowEvaluator) else evaluator.model
 
 
-def syncs(call):
+def syncs(call, device):
+    """Of a repeated call."""
     call()
+    if device.type == "sim":
+        with counted() as counts:
+            call()
+        return counts.syncs
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -42,56 +61,222 @@ def syncs(call):
 
 @pytest.mark.parametrize("make", [flow, potential])
 @pytest.mark.parametrize("tune", [False, True])
-def test_the_host_waits_no_more_often_for_more_batches(monkeypatch, make, tune):
-    few, many = (syncs(make(batches, tune=tune)) for batches in (8, 40))
-    assert (few, many) == (1, 1) if not tune else many <= max(few, 25)
-    assert make(tune=tune)() == pytest.approx(make(device="cpu", tune=False)(), rel=1e-3)
+def test_the_host_seldom_waits(gpu, make, tune):
+    evaluator = make(gpu, 20, tune=tune)
+    assert syncs(evaluator, gpu) <= (3 if tune else 1)
+    assert evaluator() == pytest.approx(make("cpu", 20, tune=False)(), rel=1e-3)
+    assert ("regrouping" in used(evaluator)) == tune
 
 
-def test_collecting_copies_out_once():
-    evaluator = potential(20)
-    assert (
-        syncs(lambda: collect_predictions(evaluator.model, evaluator.loader, "cuda", ["energy", "forces"], tune=False))
-        == 1
-    )
+def test_collected_predictions_come_in_one_copy_and_can_be_saved(gpu):
+    evaluator = potential(gpu)
+
+    def collect():
+        return collect_predictions(evaluator.model, evaluator.loader, gpu, ["energy", "forces"], tune=False)
+
+    assert syncs(collect, gpu) == 1
+    file = io.BytesIO()
+    torch.save(collect(), file)
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), collect())
 
 
-def test_a_side_stream():
-    expected = flow()(), potential()()
+def test_labels_and_weights_as_lists_and_arrays(gpu):
+    evaluators = potential(gpu), potential("cpu", tune=False)
+    for batch in (batch for evaluator in evaluators for batch in evaluator.loader):
+        batch |= {"energy": batch["energy"].tolist(), "forces": batch["forces"].numpy(), "weight": np.arange(3)}
+    assert syncs(evaluators[0], gpu) <= 3
+    assert evaluators[0]() == pytest.approx(evaluators[1](), rel=1e-4)
+
+
+def test_tensors_inside_a_dict(gpu):
+    results = []
+    for device in (gpu, "cpu"):
+        evaluator = potentials.twins(lambda m, e, b: e * b["extra"]["inner"]["gain"])[0]
+        evaluator.model.to(device)
+        for batch in evaluator.loader:
+            batch["extra"] = {"inner": {"gain": batch["pos"][:, 0].abs()}, "name": "water"}
+        results.append(evaluator())
+    assert results[0] == pytest.approx(results[1], rel=1e-4)
+
+
+@pytest.mark.parametrize("make", [flow, potential])
+def test_a_default_device(gpu, make):
+    expected = make("cpu", tune=False)()
+    evaluator = make(gpu)
+    with gpu:
+        assert evaluator() == pytest.approx(expected, rel=1e-4)
+        assert "regrouping" in used(evaluator) and evaluator.report().to_json()
+
+
+@pytest.mark.parametrize("make", [flow, potential])
+def test_batches_that_are_on_the_device_already(gpu, make):
+    evaluator = make(gpu)
+    name = "loader" if make is potential else "data_loader"
+    setattr(evaluator, name, [{k: v.to(gpu) for k, v in batch.items()} for batch in getattr(evaluator, name)])
+    assert evaluator() == pytest.approx(make("cpu", tune=False)(), rel=1e-4)
+    assert {"regrouping", "tracing"} <= used(evaluator)
+
+
+def test_tf32_keeps_the_merging(gpu, request):
+    evaluator = flow(gpu)
+    exact = evaluator()
+    torch.set_float32_matmul_precision("high")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    assert evaluator() == pytest.approx(exact, rel=4e-3)
+    assert "regrouping" in used(evaluator), evaluator.explain()
+
+
+def test_half_precision_weights_keep_the_merging(gpu):
+    evaluator = flow(gpu)
+    exact = evaluator()
+    evaluator.objective.half()
+    assert evaluator() == pytest.approx(exact, rel=1e-2) and "regrouping" in used(evaluator)
+
+
+def test_chunks_follow_the_spare_memory(sim, monkeypatch):
+    def rows_per_call(capacity):
+        monkeypatch.setattr(torch.sim, "capacity", torch.sim.memory_allocated() + capacity)
+        evaluator = flow(sim)
+        evaluator()
+        return int(evaluator.explain().sections[0].used["regrouping"].split()[-2])
+
+    assert rows_per_call(48 << 30) == pytest.approx(1024 * rows_per_call(48 << 20), rel=1e-3)
+
+
+def test_large_batches_go_up_on_a_side_stream(gpu):
+    loader = [{"input": torch.randn(2, 1, 1 << 16), "target": torch.randn(2, 1, 1 << 16)} for _ in range(3)]
+    field = VelocityField(nn.Conv1d(1, 1, 1), lambda m, x, c, t: m(x + c))
+    expected = FlowEvaluator(field, loader, n_steps=1, tune=False)()
+    before = torch.accelerator.current_stream()
+    assert FlowEvaluator(field.to(gpu), loader, n_steps=1)() == pytest.approx(expected, rel=1e-3)
+    assert torch.accelerator.current_stream() == before
+
+
+@pytest.mark.parametrize("make", [flow, potential])
+def test_a_device_without_streams_still_merges(sim, monkeypatch, make):
+    for name in ("Stream", "mem_get_info"):
+        monkeypatch.delattr(torch.sim, name)
+    evaluator = make(sim, graphs=True)
+    assert evaluator() == pytest.approx(make("cpu", tune=False)(), rel=1e-4)
+    assert used(evaluator) == {"regrouping", "tracing"}
+
+
+def test_a_side_stream(gpu):
+    if gpu.type != "cuda":
+        pytest.skip("the simulated device does all work at once")
+    expected = flow(gpu)(), potential(gpu)()
     with torch.cuda.stream(torch.cuda.Stream()):
         target = torch.zeros(4, 1, 512, 512, device="cuda")
         torch.cuda._sleep(200_000_000)  # work on any other stream would now read zeros
         target += 2
         assert score_fields(target + 1, target, ["rel_l2"]) == {"rel_l2": pytest.approx(0.5)}
-        assert flow()() == pytest.approx(expected[0], rel=1e-5) and potential()() == pytest.approx(
-            expected[1], rel=1e-5
-        )
+        assert flow(gpu)() == pytest.approx(expected[0], rel=1e-5)
+        assert potential(gpu)() == pytest.approx(expected[1], rel=1e-5)
 
 
 @pytest.mark.parametrize("make", [flow, potential])
-def test_graphs_follow_new_weights(every_optimization, make):
-    options = {"graphs": True} | ({"cache": True} if make is potential else {})
-    graphed, plain = make(**options), make(tune=False)
-    for assign in (False, True, False):
-        assert graphed() == pytest.approx(plain(), rel=1e-4) and "graphs" in used(graphed), graphed.explain()
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_graphs_follow_new_weights(gpu, monkeypatch, make, kernels):
+    graphed = make(gpu, 2, graphs=True)
+    plain = make("cpu", 2, tune=False)
+    for assign in (False, False, True):
+        with monkeypatch.context() as patch:
+            patch.setenv("FUSEVAL_BACKEND", kernels)
+            got = graphed()
+        assert got == pytest.approx(plain(), rel=1e-4) and "graphs" in used(graphed), graphed.explain()
+        assert ("triton" in used(graphed)) == (kernels == "triton")
         for model in map(model_of, (graphed, plain)):
             model.load_state_dict({name: 1.2 * value for name, value in model.state_dict().items()}, assign=assign)
 
 
+def test_literals_and_old_times_need_no_new_capture(sim):
+    def call(m, x, c, t):
+        return m(x, c, t) * torch.tensor([0.5], device=x.device)
+
+    first = flow(sim, call=call, graphs=True)
+    expected = first()
+    again = FlowEvaluator(first.objective, first.data_loader, n_steps=5, ensemble_size=2, graphs=True)
+    again.normalizer = first.normalizer
+    del first
+    _column.cache_clear()
+    gc.collect()
+    with counted() as counts:
+        assert again()["rel_l2"] == pytest.approx(expected["rel_l2"])
+    assert "graphs" in used(again) and counts.captures == 0
+
+
+def test_a_graph_freezes_no_scalar_of_the_host(gpu):
+    gain = torch.tensor(1.0)
+    graphed, plain = (flow(d, call=lambda m, x, c, t: m(x, c, t) * gain, graphs=True) for d in (gpu, "cpu"))
+    for _ in range(2):
+        assert graphed() == pytest.approx(plain(), rel=1e-4) and "graphs" in used(graphed)
+        gain += 1
+
+
+@pytest.mark.parametrize("rehearsed", [True, False])
+def test_a_failed_capture_costs_only_the_graph(sim, monkeypatch, rehearsed):
+    if not rehearsed:
+        monkeypatch.setattr(torch.sim, "set_sync_debug_mode", lambda mode: None)
+    gain = torch.full((8,), 2.0)
+    graphed, plain = (flow(d, call=lambda m, x, c, t: m(x, c, t) * gain.to(x), graphs=True) for d in (sim, "cpu"))
+    before = torch.accelerator.current_stream()
+    with counted() as counts:
+        assert graphed() == graphed() == pytest.approx(plain(), rel=1e-4)
+    assert counts.captures == (not rehearsed) and torch.accelerator.current_stream() == before
+    assert used(graphed) == {"regrouping", "tracing"} and "can't be captured" in graphed.explain()
+
+
+def test_a_large_pool_is_not_kept(sim, monkeypatch):
+    monkeypatch.setattr("fuseval.runtime.graphs.MOST_BYTES", 100_000)
+    evaluator = flow(sim, graphs=True)
+    gc.collect()
+    before = torch.sim.memory_allocated()
+    evaluator()
+    gc.collect()
+    assert torch.sim.memory_allocated() - before < 100_000 and "between passes" in evaluator.explain()
+
+
+def test_explain_says_when_graphs_would_pay(gpu):
+    for graphs in (None, False):
+        evaluator = flow(gpu, graphs=graphs)
+        evaluator()
+        assert ("graphs=True" in evaluator.explain()) == (graphs is None)
+
+
 @pytest.mark.parametrize("capturable", [True, False])
-def test_training_goes_on_unharmed(every_optimization, capturable):
+def test_training_goes_on_unharmed(gpu, every_optimization, capturable):
     def train(validate):
-        evaluator = flow(graphs=True, call=None if capturable else lambda m, x, c, t: m(x, c, t) * x.max().item())
+        call = None if capturable else lambda m, x, c, t: m(x, c, t) * x.max().item() + torch.randn_like(x)
+        evaluator = flow(gpu, 2, graphs=True, call=call)
         model = evaluator.objective.model
         optimizer = torch.optim.Adam(model.parameters())
         for _ in range(3):
-            x = torch.randn(4, 1, 8, device="cuda")
+            x = torch.randn(4, 1, 8, device=gpu)
             optimizer.zero_grad()
             model(x, x, x[:, 0, 0]).square().mean().backward()
             optimizer.step()
             if validate:
                 evaluator()
                 assert ("graphs" in used(evaluator)) == capturable
-        return model.state_dict()
+        return {name: value.cpu() for name, value in model.state_dict().items()}
 
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", sorted(flows.ZOO.keys() - {"own generator"}))
+def test_the_zoo_of_flows(gpu, name):
+    quirk, expected = flows.ZOO[name]
+    evaluators = flows.twins(lambda: flows.Awkward(quirk, True).to(gpu), max_batches=3)
+    flows.same(*evaluators)
+    if expected is not None and expected[0] == "CALL":
+        assert flows.outcome(evaluators[0]) == expected, evaluators[0].explain()
+
+
+@pytest.mark.parametrize("name", potentials.ZOO)
+def test_the_zoo_of_potentials(gpu, name):
+    quirk, expected = potentials.ZOO[name]
+    evaluators = potentials.twins(quirk)
+    for evaluator in evaluators:
+        evaluator.model.to(gpu)
+    potentials.same(*evaluators)
+    assert (scope(evaluators[0]) == "CALL") == (expected is not None), evaluators[0].explain()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..compiler.internals import unwrap
+from ..runtime.loading import delivered
 
 
 class Target(NamedTuple):
@@ -116,7 +117,8 @@ def _call_mace(model: Any, batch: Any, targets: Sequence[str]) -> Any:
 
 def _mace_numbers(fields: Mapping[str, Any], model: Any) -> Tensor:
     kinds = fields["node_attrs"].argmax(1)
-    return unwrap(model).atomic_numbers.to(kinds.device)[kinds]
+    table = unwrap(model).atomic_numbers
+    return table[delivered(kinds, table.device)]  # fetching the table would wait for the device
 
 
 CONVENTIONS = {

@@ -73,7 +73,7 @@ class AtomisticEvaluator(Evaluator):
         metrics = self._metrics()
         table = e0_table(self.atomic_energies, self.loader)
         accumulator = Accumulator.for_metrics(metrics, table, self.energy_per_atom, self.fit_residual, self.keep_pairs)
-        prediction = Prediction(self.model, self.device, list(metrics), recurring=self.cache)
+        prediction = Prediction(self.model, self.device, list(metrics), recurring=True)
         group_key = self.groups if isinstance(self.groups, str) else None
         cache = self._cache((prediction.device, self.convention, group_key, self.runtime.process_group))
         totals = traverse(self.runtime, prediction, self.loader, self.convention, accumulator, group_key, cache)

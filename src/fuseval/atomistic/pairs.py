@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..ops import atomization
 from ..ops.fallback import float64_home
+from ..runtime.loading import delivered
 from .batches import OURS, as_tensor, complete, counts_of, fields_of, numbers_of, owner_of
 from .conventions import TARGETS, Convention, convention_of, find, target_list
 from .e0 import e0_table, require_e0
@@ -40,7 +41,7 @@ def _beside(like: Tensor, name: str, value: Any, atom_axes: int | None = None) -
     """A tensor as it is. A list or an array has not moved with its batch, so it goes to the device of `like`."""
     if isinstance(value, Tensor):
         return value
-    return as_tensor(name, value, atom_axes).to(like.device, torch.float32 if like.is_mps else torch.float64)
+    return delivered(as_tensor(name, value, atom_axes), like.device, torch.float64)
 
 
 def _rows(what: str, value: Tensor, target: str, rows: int, convention: Convention) -> Tensor:

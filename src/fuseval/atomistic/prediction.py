@@ -85,15 +85,20 @@ class Prediction:
         rows = with_edges if len(with_edges) else np.arange(len(structures.shape.atoms))
         if level > 1 or (level and len(rows) < 5):
             return None
-        picks = [structures.take(row, row + 1) for row in rows.take(np.arange(5) + 2 * turn, mode="wrap").tolist()]
+        host = structures.on_host
+        picks = [host.take(row, row + 1) for row in rows.take(np.arange(5) + 2 * turn, mode="wrap").tolist()]
         parts = [[one if level else one.cropped(edges) for one in picks[span]] for span, edges in _CROPS]
         # Small counts that depend on values often agree by chance. The batch itself tells them apart.
-        return [*(first.merge(others) for first, *others in parts), *[structures] * level]
+        return [*map(self._merged, parts), *[structures] * level]
+
+    def _merged(self, parts: Sequence[Structures]) -> Structures:
+        merged = parts[0].merge(parts[1:])
+        return merged if self.device.type == "cpu" else merged.to(self.device)
 
     def shrunk(self, structures: Structures) -> Sequence[Structures]:
-        rows = [structures.take(row, row + 1) for row in range(len(structures.costs))]
+        rows = [structures.on_host.take(row, row + 1) for row in range(len(structures.costs))]
         parts = [[one.cropped(edges) for one in rows] for _, edges in _CROPS]
-        return [first.merge(others) for first, *others in parts]
+        return list(map(self._merged, parts))
 
     def trial(self, structures: Structures) -> Structures:
         assert structures.shape is not None

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..ops.devices import fetched
 from .batches import OURS, counts_of, owner_of
 from .conventions import Convention, find
 
@@ -33,11 +34,11 @@ class Shape(NamedTuple):
 def shape_of(fields: dict[str, Any], convention: Convention) -> Shape | str:
     """Or else the reason why the batch has to stay whole."""
     owner, pairs = owner_of(fields, convention), fields.get(convention.edges)
-    if not owner.is_cpu:
-        return "the loader's batches are not on the CPU"
     if not find(fields, tuple(convention.geometry)):
         return f"the batch has no positions under {' or '.join(map(repr, convention.geometry))}"
-    atoms, owners = counts_of(fields, convention).numpy().copy(), owner.numpy()
+    counts, owner, *joined = fetched([counts_of(fields, convention), owner, *[pairs] * isinstance(pairs, Tensor)])
+    atoms = counts.numpy().copy()
+    owners = owner.numpy()
     if not (len(atoms) and atoms.min() > 0 and np.array_equal(owners, FROM_ATOMS["owner"](atoms))):
         return "the atoms do not come structure by structure, or a structure has none"
     edges, grouped = np.zeros_like(atoms), True
@@ -46,7 +47,7 @@ def shape_of(fields: dict[str, Any], convention: Convention) -> Shape | str:
             return f"{convention.edges!r} is not a tensor of integers with two rows"
         edges[0] = pairs.shape[1]
         if len(atoms) > 1:
-            sources, targets = owners.take(pairs.numpy(), mode="clip")
+            sources, targets = owners.take(joined[0].numpy(), mode="clip")
             if (sources != targets).any():
                 return "an edge joins two structures"
             grouped = not (sources[1:] < sources[:-1]).any()

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.loading import delivered
+from ..compiler.internals import tree_flatten, tree_unflatten
+from ..ops.devices import fetched
+from ..runtime.loading import delivered, delivered_together
 from .batches import counts_of, owner_of
 from .conventions import Convention
 from .shapes import CONSTANTS, FROM_ATOMS, Shape, shape_of
@@ -55,8 +57,19 @@ class Structures:
         return self.cut if isinstance(self.cut, str) else None
 
     def to(self, device: torch.device) -> "Structures":
-        """A copy on `device`."""
-        return self.with_tensors([delivered(value, device) for value in self.tensors()])
+        """A copy on `device`, with the tensors inside its dicts. It waits for no device."""
+        fields = dict(self.fields)
+        nested = {name: value for name, value in fields.items() if isinstance(value, Tensor | dict)}
+        leaves, nest = tree_flatten(nested)
+        copies = iter(delivered_together([leaf for leaf in leaves if isinstance(leaf, Tensor)], device))
+        fields |= tree_unflatten([next(copies) if isinstance(leaf, Tensor) else leaf for leaf in leaves], nest)
+        known = "cut" in vars(self) or counts_of(self.fields, self.convention).is_cpu
+        return Structures(self.template, fields, self.convention, self.origins, **{"cut": self.cut} if known else {})
+
+    @functools.cached_property
+    def on_host(self) -> "Structures":
+        """The same batch where small pieces of it are cut without launches and waits."""
+        return self.with_tensors(fetched(self.tensors()))
 
     def owned(self) -> "Structures":
         on_host = counts_of(self.fields, self.convention).is_cpu

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.devices import fetched
 from .tracing.trace import TensorKind, Trace
 
 # From a call's structure, an output's position and its root mean square: what an error in it is measured against.
@@ -15,16 +16,28 @@ ErrorScale = Callable[[Any, int, float], float]
 # Of a whole call, by the coarsest type in it. Its own rounding is some tens of ulps, and more in a deep network.
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 5e-5, torch.complex64: 5e-5}
 _FLOAT64 = 1e-9
-_TF32 = 2e-3
+_TF32 = _TOLERANCES[torch.float16]  # it has as many digits
+
+
+def uses_tf32(device: torch.device) -> tuple[bool, bool]:
+    """Whether float32 products, and convolutions, may round to TF32 there. cuDNN's do by default."""
+    if device.type == "cpu":
+        return False, False
+    matmul = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # since torch 2.9, where the older switches raise once these have been set
+        return matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
+    return matmul.allow_tf32, cudnn.allow_tf32
 
 
 def tolerance(trace: Trace) -> float:
+    """It follows the precision in force. Libraries use TF32 or not depending on the batch size."""
     kinds = {kind for step in trace.steps for kind in step.results if isinstance(kind, TensorKind) and kind.axes}
     coarsest = max((_TOLERANCES.get(kind.dtype, _FLOAT64) for kind in kinds), default=_FLOAT64)
-    # cuDNN convolves in TF32 by default, or not, depending on the batch size. Products do so on request.
-    if coarsest > _FLOAT64 and any(kind.device.type == "cuda" for kind in kinds):
-        convolves = any(step.op is torch.ops.aten.convolution.default for step in trace.steps)
-        if convolves or torch.backends.cuda.matmul.allow_tf32:
+    convolves = any("convolution" in str(step.op) for step in trace.steps)
+    for device in {kind.device for kind in kinds if kind.dtype is torch.float32}:
+        products, convolutions = uses_tf32(device)
+        if products or (convolves and convolutions):
             return max(coarsest, _TF32)
     return coarsest
 
@@ -36,8 +49,9 @@ def discrepancy(
     if [value.shape for value in got] != [value.shape for value in expected]:
         return math.inf
     worst = 0.0
-    for position, pair in enumerate(zip(got, expected, strict=True)):
-        a, b = (value.detach().cpu().to(torch.promote_types(value.dtype, torch.float64)) for value in pair)
+    values = fetched([*got, *expected])
+    for position, pair in enumerate(zip(values[: len(got)], values[len(got) :], strict=True)):
+        a, b = (value.to(torch.promote_types(value.dtype, torch.float64)) for value in pair)
         if not math.isfinite(b.norm()):
             finite = b.isfinite()
             a = a.where(finite, a.isfinite())

@@ -25,7 +25,7 @@ MOST_VARIANTS = 8  # of one call. A model with more takes a path of its own for 
 _MOST_OBSERVED = 6  # traces behind one guess
 _WIDER = 2  # a range grows by this factor at a time, so that few batches leave it
 # A program that fails its check is built again without these, one after another.
-_RISKIEST_FIRST = "winograd", "inductor", "row_fusion", "kernels"
+_RISKIEST_FIRST = "winograd", "inductor", "triton", "row_fusion", "kernels"
 
 Tensors = Sequence[Tensor]
 

@@ -172,14 +172,14 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
 _GIVE_BOOLEANS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "logical_not", "logical_and"})
 
 
-def formula_of(node: fx.Node, dtype: torch.dtype) -> Expr | None:
-    """The node in the IR, if the table has its op and it can be computed in `dtype` on the CPU."""
+def formula_of(node: fx.Node, dtype: torch.dtype, device: str = "cpu") -> Expr | None:
+    """The node in the IR, if the table has its op and it can be computed in `dtype` on that kind of device."""
     name = name_of(node)
     if name not in FORMULAS or not is_aten(node):
         return None
     for value in (node, *node.all_input_nodes):
         allowed = (dtype, torch.bool) if value is not node or name in _GIVE_BOOLEANS else (dtype,)
-        if not is_tensor(value) or meta_of(value).dtype not in allowed or meta_of(value).device.type != "cpu":
+        if not is_tensor(value) or meta_of(value).dtype not in allowed or meta_of(value).device.type != device:
             return None
     if 0 in shape_of(node) or any(isinstance(value, Size | complex) for value in (*node.args, *node.kwargs.values())):
         return None

@@ -139,6 +139,7 @@ class Program:
         values |= {node: weight.detach() for node, weight in zip(graph.weights, recording.weights, strict=True)}
         self._weights = graph.stages[Role.WEIGHTS].extend(values, [])
         self._step = graph.stages[Role.STATE]
+        self.columns: list[Tensor] = []  # of times, which a CUDA graph of this program goes on reading
         self._first_table: tuple[Sequence[float], dict[fx.Node, Any]] | None = None
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
@@ -188,6 +189,8 @@ class Program:
         node = self.graph.inputs[1]
         meta = meta_of(node)
         column = _column(tuple(times[start : start + block]), meta.dtype, meta.device).view(-1, *meta.shape[1:])
+        if not column.is_cpu and start == sum(map(len, self.columns)):
+            self.columns.append(column)
         table = self.graph.stages[Role.TIME].extend(self._weights | {node: column}, [len(column)])
         if not start:
             self._first_table = times, table

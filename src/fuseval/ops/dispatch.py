@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .devices import current
+
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _BUILDS = {"AVX512": "_C_avx512", "AVX2": "_C_avx2"}
 
@@ -108,7 +110,7 @@ class Op:
             return self.fallback(*arguments)
         try:
             kernel = self.gpu_kernel()
-            with torch.cuda.device(device if device.type == "cuda" else -1):
+            with current(device):
                 if device not in self.trusted:
                     self.check(kernel, device)
                     self.trusted[device] = True

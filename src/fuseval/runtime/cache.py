@@ -22,6 +22,7 @@ class Entry:
     plan: Plan | None = None
     variants: dict[Hashable, list[Variant]] = field(default_factory=lambda: defaultdict(list))
     graphs: Graphs | None = None
+    budget: int | None = None  # bytes of a device's memory. It is set once, since the chunks decide the bits
     turn: int = 0  # counts the passes, so that each checks another piece
 
     def settle(self, plan: Plan) -> Plan:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from ..ops.devices import fetched
+
 _DEVICE_BYTES = 64 << 20
 
 Columns = dict[str, Tensor]
@@ -29,13 +31,9 @@ class ColumnBuffer:
             self._flush()
 
     def _flush(self) -> None:
-        if not self._device:
-            return
-        # One transfer: the columns travel as bytes, widest type first so that each stays aligned.
-        columns = sorted(((n, torch.cat(p)) for n, p in self._device.items()), key=lambda c: -c[1].element_size())
-        raw = torch.cat([column.reshape(-1).view(torch.uint8) for _, column in columns]).cpu()
-        for (name, column), piece in zip(columns, raw.split([c.nbytes for _, c in columns]), strict=True):
-            self._host[name].append(piece.view(column.dtype).view(column.shape))
+        columns = fetched([parts[0] if len(parts) == 1 else torch.cat(parts) for parts in self._device.values()])
+        for name, column in zip(self._device, columns, strict=True):
+            self._host[name].append(column)
         self._device.clear()
         self._waiting = 0
 

@@ -60,11 +60,13 @@ def optimizations_of(bound: Bound) -> dict[str, Any]:
     graph = bound.program.graph
     kernels = sum("channels" in node.meta for node in graph.step_nodes)
     programs = graph.names.count("row_program")
+    fused = graph.names.count("triton_kernel")
     found = {
         "tracing": f"{len(bound.recording.trace.steps)} recorded steps run as {len(graph.names)}",
         "kernels": kernels and f"{kernels} layers and pointwise chains run in our kernels",
         "winograd": graph.winograd and f"convolutions take fewer products; the output moves by {bound.deviation:.0e}",
         "row_fusion": programs and f"the work on edges and atoms runs tile by tile in {programs} kernels",
+        "triton": fused and f"pointwise chains, norms, gathers and scatters run in {fused} generated kernels",
         "inductor": graph.optimizations.inductor and "Inductor compiles the step",
     }
     return {name: what for name, what in found.items() if what}

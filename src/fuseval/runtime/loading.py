@@ -7,13 +7,18 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, S
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..compiler.internals import private_loader
+from ..ops.devices import has_streams, side_stream
 from .randomness import derived_seed, generators_in, restart_worker, restored
 from .ranks import Ranks
 
 _REPEATABLE = {"in_order": True, "persistent_workers": False}
+# A smaller copy is over before a second stream has been told of it.
+_SIDE_STREAM_BYTES = 256 << 10
+_ALIGNMENT = 64  # of tensors that travel in one buffer
 
 
 class NoBatches(RuntimeError, ValueError):
@@ -79,7 +84,8 @@ class LoaderReader:
         if self._workers is not None and self._workers[0] == (loader, seed):
             own = self._workers[1]
         else:
-            own = private_loader(loader, batch_sampler=[], generator=torch.Generator(), in_order=True)
+            generator = torch.Generator(torch.get_default_device())  # the loader draws its workers' seed there
+            own = private_loader(loader, batch_sampler=[], generator=generator, in_order=True)
             self._workers = ((loader, seed), own) if loader.persistent_workers else None
         own.batch_sampler[:] = share  # type: ignore[index]
         if loader.persistent_workers:  # they take the batches in turn
@@ -154,12 +160,43 @@ def _seeded(loader: Any, seed: int) -> Iterator[None]:
         yield
 
 
-def delivered(value: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+def delivered(value: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A copy on `device` that nobody else can change. The host does not wait for a GPU to take it."""
     value = value.detach()
-    if device.type == "cuda" and value.is_cpu:
-        staged = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True).copy_(value)
-        return staged.to(device, dtype, non_blocking=True)
+    if value.is_cpu and has_streams(device):
+        staged = torch.empty(value.shape, dtype=dtype or value.dtype, device="cpu", pin_memory=True)
+        return _uploaded(staged.copy_(value), device)
     if device.type == "mps" and (dtype or value.dtype) == torch.float64:
         dtype = torch.float32
     return value.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def delivered_together(values: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Each as `delivered` gives it. Those of the host travel in one buffer, and go on sharing it."""
+    packed = [value for value in values if value.is_cpu] if has_streams(device) else []
+    if not packed:
+        return [delivered(value, device) for value in values]
+    *starts, size = itertools.accumulate((v.nbytes + -v.nbytes % _ALIGNMENT for v in packed), initial=0)
+    staged = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    for value, start in zip(packed, starts, strict=True):
+        _part(staged, start, value).copy_(value.detach())
+    parts = map(_part, itertools.repeat(_uploaded(staged, device)), starts, packed)
+    return [next(parts) if value.is_cpu else delivered(value, device) for value in values]
+
+
+def _part(buffer: Tensor, start: int, like: Tensor) -> Tensor:
+    return buffer[start : start + like.nbytes].view(like.dtype).view(like.shape)
+
+
+def _uploaded(pinned: Tensor, device: torch.device) -> Tensor:
+    """A large copy runs beside the work that is queued already. Later work waits for it."""
+    if pinned.nbytes < _SIDE_STREAM_BYTES:
+        return pinned.to(device, non_blocking=True)
+    module = torch.get_device_module(device)
+    main = module.current_stream(device)
+    side = side_stream(device, "uploads")
+    with module.stream(side):
+        copy = pinned.to(device, non_blocking=True)
+    main.wait_stream(side)
+    copy.record_stream(main)
+    return copy

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..compiler import Bound, GuardFailure, Optimizations, describe
+from ..compiler.agreement import uses_tf32
 from ..compiler.errors import strict
 from ..compiler.program import Program
 from ..ops import backend
@@ -22,7 +23,7 @@ from .explanation import Explanation, Section
 from .graphs import Graphs
 from .modules import CompiledModules
 from .options import Options
-from .plan import MOST_LAYOUTS, READ_AHEAD_BYTES, Plan, Scope
+from .plan import DEVICE_READ_AHEAD, MOST_LAYOUTS, READ_AHEAD_BYTES, Plan, Scope
 from .planner import Earlier, precision
 from .randomness import RandomStream, rewinder
 from .routes import Route
@@ -111,7 +112,8 @@ class Pass(Generic[B]):
         workload = self.workload
         options = self.options
         machine = workload.device, backend(workload.device), torch.are_deterministic_algorithms_enabled()
-        key = workload.key, workload.dtype, layout, machine, options.tune, options.compile, options.bf16
+        precisions = workload.dtype, uses_tf32(workload.device)
+        key = workload.key, precisions, layout, machine, options.tune, options.compile, options.bf16
         route = self.routes[layout] = Route(
             workload, options, entry_for(workload.owner, key), batch, self.earlier.get(layout)
         )
@@ -127,10 +129,11 @@ class Pass(Generic[B]):
         """Add batches until each worker has a call. Returns the next batch, if it was read and does not belong."""
         route = group.route
         assert group.bound is not None
-        wanted: float = route.cost_per_call(group.bound) * self.workers.count
+        wanted: float = route.cost_per_call(group.bound) * (self.workers.count if route.entry.budget is None else 1)
         first = group.batches[0]
         bytes_per_cost = sum(tensor.nbytes for tensor in first.tensors()) / max(1, first.costs.sum())
-        wanted = min(wanted, READ_AHEAD_BYTES / max(bytes_per_cost, 1))
+        room = READ_AHEAD_BYTES if route.entry.budget is None else route.entry.budget * DEVICE_READ_AHEAD
+        wanted = min(wanted, room / max(bytes_per_cost, 1))
         cost = first.costs.sum()
         calls = len(first.calls())
         while cost < wanted or (not wanted and calls < self.workers.count):
@@ -169,17 +172,17 @@ class Pass(Generic[B]):
 
     def _compiled(self, route: Route[B], bound: Bound, batch: B) -> tuple[Outputs, Sequence[Any]]:
         with torch.inference_mode():
-            if graphs := route.graphs_for(bound):
-                return self._replayed(graphs, route, bound, batch), ()
+            graphs = route.graphs_for(bound)
+            if graphs and (outputs := self._replayed(graphs, route, bound, batch)):
+                return outputs, ()
             return self.workload.compiled(bound, batch, route.first, self.workers.halt)
 
-    def _replayed(self, graphs: Graphs, route: Route[B], bound: Bound, batch: B) -> Outputs:
-        def run(tensors: Sequence[torch.Tensor]) -> Outputs:
-            # The weights' stage is captured too, so that no weight is frozen into the graph.
-            fresh = replace(bound, program=Program(bound.program.graph, bound.recording))
-            return self.workload.compiled(fresh, batch.with_tensors(tensors), route.first, None)[0]
+    def _replayed(self, graphs: Graphs, route: Route[B], bound: Bound, batch: B) -> Outputs | None:
+        def run(program: Program, tensors: Sequence[torch.Tensor]) -> Outputs:
+            inputs = batch.with_tensors(tensors)
+            return self.workload.compiled(replace(bound, program=program), inputs, route.first, None)[0]
 
-        return graphs.run(run, batch.tensors(), bound.variant)
+        return graphs.run(run, bound, batch.tensors())
 
     def _finish(self, group: Group[B]) -> list[tuple[B, Outputs]]:
         if group.outputs is not None:
@@ -278,6 +281,9 @@ class Pass(Generic[B]):
             own = self.modules[route].section(plan.reason)
             section = replace(own, used=section.used | own.used, unused=section.unused, notes=section.notes)
         section.unused.update(plan.dropped)
+        if self.options.graphs and route.entry.graphs and route.entry.graphs.refusal:
+            section.used.pop("graphs", None)
+            section.unused["graphs"] = route.entry.graphs.refusal
         if self.options.bf16:
             measured = (
                 "was not measured" if plan.deviation is None else f"is {plan.deviation:.1e} of the model's output"

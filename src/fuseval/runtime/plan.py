@@ -20,8 +20,10 @@ TIMINGS = 2
 LAYER_BYTES = 4 << 20
 # The same for row programs, which work tile by tile in any case. It is what a worker's memory allocator keeps.
 ROW_PROGRAM_BYTES = 24 << 20
-# All of a chunk's tensors on a GPU, where larger chunks mean fewer launches.
+# All of a chunk's tensors on a GPU, where larger chunks mean fewer launches: a share of its spare memory, if it tells.
+DEVICE_SHARE = 1 / 4
 DEVICE_BYTES = 1 << 30
+DEVICE_READ_AHEAD = 1 / 16  # of that budget, for batches that wait to be merged
 # Of all tensors in one thread's share of a module's call. With less, the threads mostly wait for Python's lock.
 LEAST_SPLIT_BYTES = 1 << 20
 READ_AHEAD_BYTES = 8 << 20  # of batches that wait to be merged
@@ -70,8 +72,16 @@ def first_not_slower(candidates: Sequence[T], seconds: Callable[[T], float]) -> 
     return best
 
 
-def chunk_cost(tensor_bytes: Sequence[int], cost: int, on_cpu: bool, row_programs: bool) -> int:
-    """The cost of the rows in one call, from the sizes of the tensors that a call of that `cost` makes."""
-    if not on_cpu:
-        return max(cost, cost * DEVICE_BYTES // max(1, sum(tensor_bytes)))
+def device_budget(spare: int | None) -> int:
+    """A power of two, so that a little more or less spare memory gives the same chunks."""
+    return DEVICE_BYTES if spare is None else 1 << max(1, int(spare * DEVICE_SHARE)).bit_length() - 1
+
+
+def chunk_cost(tensor_bytes: Sequence[int], cost: int, budget: int | None, row_programs: bool) -> int:
+    """The cost of the rows in one call, from the sizes of the tensors that a call of that `cost` makes.
+
+    `budget` is that of a device, or None on the CPU.
+    """
+    if budget is not None:
+        return max(cost, cost * budget // max(1, sum(tensor_bytes)))
     return math.ceil(cost * (ROW_PROGRAM_BYTES if row_programs else LAYER_BYTES) / max([1, *tensor_bytes]))

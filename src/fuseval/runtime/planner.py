@@ -16,6 +16,7 @@ from ..compiler.agreement import discrepancy
 from ..compiler.call import Look
 from ..compiler.tracing.tracer import Function, record
 from ..ops import backend
+from ..ops.devices import synchronize
 from .cache import Entry
 from .plan import Plan, Scope, first_not_slower
 from .workload import B, Workload
@@ -25,8 +26,7 @@ clock = time.perf_counter
 
 def now(device: torch.device) -> float:
     """The time, once the device has caught up."""
-    if device.type != "cpu":
-        torch.get_device_module(device).synchronize(*[device] * (device.type == "cuda"))
+    synchronize(device)
     return clock()
 
 
@@ -101,10 +101,9 @@ class Planner(Generic[B]):
         """What was asked for, or is known to be good, unless the next best is clearly faster."""
         workload = self.workload
         kernels = backend(workload.device) == "cpp"
-        usual = Plan(
-            Scope.CALL,
-            optimizations=Optimizations(kernels, kernels and workload.row_fusion, kernels and workload.winograd),
-        )
+        triton = backend(workload.device) == "triton" and workload.device.type != "cpu"
+        own = Optimizations(kernels, kernels and workload.row_fusion, kernels and workload.winograd, triton=triton)
+        usual = Plan(Scope.CALL, optimizations=own)
         candidates = [usual]
         if usual.optimizations.row_fusion:
             candidates.append(without(usual, "row_fusion", "it was slower than torch's ops"))

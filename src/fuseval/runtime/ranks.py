@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..ops.devices import current
+
 T = TypeVar("T")
 _last_barrier: list[Any] = []
 
@@ -32,7 +34,7 @@ class Ranks:
             outcome, failure = _portable(error, self.rank), error
         outcomes: list[Any] = [None] * self.size
         # NCCL sends objects from the current device, and torch's receive buffers can't be inference tensors.
-        with torch.cuda.device(device if device.type == "cuda" else -1), torch.inference_mode(False):
+        with current(device), torch.inference_mode(False):
             dist.all_gather_object(outcomes, outcome, self.group)
         if dist.get_backend(self.group) == "gloo":
             # Gloo's worker would need the GIL to free the buffers, and aborts the process if Python is exiting by then.

@@ -12,11 +12,12 @@ from ..compiler import Bound, CompiledCall, GuardFailure, LazyInit, ModelError, 
 from ..compiler.agreement import discrepancy
 from ..compiler.nodes import Role
 from ..compiler.program import Sizes
+from ..ops.devices import spare_memory
 from .cache import Entry
 from .explanation import Section, optimizations_of
-from .graphs import Graphs, why_no_graphs
+from .graphs import Graphs, why_no_graphs, would_pay
 from .options import Options
-from .plan import SPARE_FAILURES, Plan, Scope, chunk_cost, is_short
+from .plan import SPARE_FAILURES, Plan, Scope, chunk_cost, device_budget, is_short
 from .planner import Earlier, Planner, serves_real_batches, without
 from .witness import WeightWitness
 from .workload import B, Outputs, Workload
@@ -41,6 +42,8 @@ class Route(Generic[B]):
         self._shrunk: set[int] = set()
         self._successes = 0
         self._failures = 0
+        if entry.budget is None and workload.device.type != "cpu":
+            entry.budget = device_budget(spare_memory(workload.device))
 
     def open(self, batches: float, plain: Callable[[], Outputs]) -> Outputs | None:
         """Take up the plan, or make one. If that takes a plain run of the first batch, its results may be returned."""
@@ -137,12 +140,13 @@ class Route(Generic[B]):
         """0 if the model has to see the loader's batches."""
         self.section.used.update(optimizations_of(bound))
         self.section.unused.update(bound.variant.dropped)
+        if self.options.graphs is None and would_pay(self.workload, bound, sizes):
+            self.section.unused["graphs"] = "the kernels are small, so graphs=True is likely to be faster"
         if bound.variant.mixing:
             self.section.unused["regrouping"] = bound.variant.mixing
             return 0
         graph = bound.program.graph
-        on_cpu = self.workload.device.type == "cpu"
-        chosen = chunk_cost(graph.tensor_bytes(Role.STATE, sizes), cost, on_cpu, "row_program" in graph.names)
+        chosen = chunk_cost(graph.tensor_bytes(Role.STATE, sizes), cost, self.entry.budget, "row_program" in graph.names)
         chosen = max(1, int(chosen * self.plan.memory))
         if self.workload.most_batches is not None:
             chosen = min(chosen, cost * self.workload.most_batches)
@@ -159,10 +163,7 @@ class Route(Generic[B]):
         if "graphs" not in self.section.used:
             self.section.used["graphs"] = "a run is replayed as one CUDA graph"
             self.entry.graphs = self.entry.graphs or Graphs(self.workload.device)
-            addresses = [weight.data_ptr() for weight in bound.recording.weights]
-            self.entry.graphs.keep_if(
-                (bound.program.graph, addresses, bound.recording.constants, self.workload.schedule)
-            )
+            self.entry.graphs.keep_if(bound, self.workload.schedule)
         return self.entry.graphs
 
     def cost_per_call(self, bound: Bound) -> int:

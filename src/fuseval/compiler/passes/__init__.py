@@ -11,6 +11,7 @@ from torch import fx
 from ..fusion import fuse_rows
 from ..nodes import remove_dead_nodes
 from ..printing import listing
+from ..triton import fuse_for_triton
 from .epilogues import fuse_epilogues
 from .fourier import truncate_transforms
 from .hoisting import tabulate_time
@@ -28,6 +29,7 @@ class Optimizations:
     winograd: bool = False
     outputs_escape: bool = False  # unseen Python gets the results, and may compare them
     inductor: bool = False
+    triton: bool = False  # generated kernels, on a GPU
 
 
 class Pass(NamedTuple):
@@ -41,6 +43,7 @@ PASSES = [
     Pass("time", lambda graph, _: tabulate_time(graph)),
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd, o.outputs_escape), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
+    Pass("triton", lambda graph, _: fuse_for_triton(graph), "triton"),
     Pass("layouts", lambda graph, _: restore_layouts(graph)),
     Pass("rows", lambda graph, _: fuse_rows(graph), "row_fusion"),
     Pass("epilogues", lambda graph, _: fuse_epilogues(graph), "kernels"),

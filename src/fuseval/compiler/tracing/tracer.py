@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...ops.devices import fetched
 from ..errors import LazyInit, ModelError, Unsupported, describe
 from ..generators import get_state, owns_global_generators, same_state, set_state
 from ..internals import sets_attributes, tree_flatten, uncompiled
@@ -38,6 +39,7 @@ class Recording:
     differentiates: bool  # whether the call runs a backward pass
     reads_weights: bool  # on the host, so that other values may give another trace
     scratch: list[str]  # attributes in which the call leaves tensors that it never reads
+    literals: list[Tensor]  # those of the weights that the call made from Python values
 
 
 def record(function: Function, inputs: Sequence[Tensor], state: Snapshot) -> Recording:
@@ -89,7 +91,7 @@ def _record(
         raise LazyInit(f"the model keeps state between calls ({kept[0]})")
     if leaked:
         raise Unsupported("the model keeps a tensor that depends on its input, in a place that can't be watched")
-    literals = [value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for value in recorder.literals]
+    literals = [value.reshape(-1).view(torch.uint8).numpy().tobytes() for value in fetched(recorder.literals)]
     constants = hash((np.array(recorder.trace.floats).tobytes(), *literals))
     scratch = [name for name, _ in changes]
     return Recording(
@@ -101,6 +103,7 @@ def _record(
         recorder.differentiates,
         recorder.reads_weights,
         scratch,
+        recorder.literals,
     )
 
 
@@ -110,7 +113,8 @@ def _run_recorded(
     recorder = functions.recorder
     try:
         traced = [recorder.add_input(value, device) for value, device in inputs]
-        with functions, recorder:
+        # A GPU's backward pass has a thread of its own, which would hold traced tensors a moment too long.
+        with functions, recorder, torch.autograd.set_multithreading_enabled(False):
             outputs, structure = function(*traced)
         result = recorder.add_outputs(outputs), structure
     except Exception as error:

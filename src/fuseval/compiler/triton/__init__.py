@@ -1,0 +1,5 @@
+"""Lowers the IR to Triton: regions.py finds what fuses, source.py writes a kernel for it, kernel.py launches that."""
+
+from .rewriting import fuse_for_triton
+
+__all__ = ["fuse_for_triton"]
