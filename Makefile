@@ -9,13 +9,18 @@ QUICK := not (poisson or batch or mlp-ensemble or nequip or ani or fno or resnet
 # AVX2 has to be asked of torch, oneDNN and MKL one by one.
 BUILDS := '' 'ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2' FUSEVAL_BACKEND=torch
 
-.PHONY: demo test lint bench bench-check bench-smoke bench-wide bench-publish gpu-check sanitize test-integrations dist
+.PHONY: demo test test-simulated lint bench bench-counts bench-check bench-smoke bench-wide bench-publish gpu-check sanitize test-integrations dist
 
 demo: $(READY)
 	$(BIN)/fuseval demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --simulated tests/runtime/test_gpu.py
+
+# Every test that a GPU would run, on the simulated device.
+test-simulated: $(READY)
+	$(BIN)/python -m pytest -q --simulated -m gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -34,13 +39,16 @@ lint: $(READY)
 	.venv/bin/fuseval info --require cpp
 	touch $@
 
-bench: $(READY)
+bench-counts: $(READY)
+	$(BIN)/python benchmarks/counts.py
+
+bench: $(READY) bench-counts
 	$(BIN)/python -m pytest -q benchmarks -m 'not wide' --compiled --benchmark-autosave --benchmark-json $(RUN)
 
 bench-publish: $(READY)
 	$(BIN)/python benchmarks/results.py publish $(RUN)
 
-bench-check: $(READY)
+bench-check: $(READY) bench-counts
 	$(BIN)/python -m pytest -q benchmarks -m 'not wide' -k '$(QUICK) and not command' --seconds 1.5 --benchmark-quiet \
 		--benchmark-json build/check.json
 	$(BIN)/python benchmarks/results.py check build/check.json

@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "1"
@@ -15,6 +16,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import flowpde.trainers
 import simulated.device  # noqa: F401
+import torch
 import workloads
 import xnn.common.benchmark as xnn
 from simulated.work import counted
@@ -65,10 +67,14 @@ def main():
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()
     os.environ.setdefault("FUSEVAL_BACKEND", "triton")
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", module="triton")
     kernel.BLOCK = 1 << 18  # the interpreter's time goes by the block
     planner.clock = lambda: 0.0  # its timings say nothing, so the usual plan stays
     graphs.MOST_BYTES = 1 << 32  # the simulated pool reuses no memory
-    print(f"{'':<14}{'launches':>16}{'host syncs':>16}{'bytes':>8}\n{'':<14}{'reference  ours':>16}{'reference  ours':>16}{'ratio':>8}")
+    print(
+        f"{'':<14}{'launches':>16}{'host syncs':>16}{'bytes':>8}\n{'':<14}{'reference  ours':>16}{'reference  ours':>16}{'ratio':>8}"
+    )
     saved = json.loads(SAVED.read_text())
     counts = {name: measure(name) for name in options.names}
     if options.save:

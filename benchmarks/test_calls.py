@@ -78,7 +78,7 @@ def test_opt_in(race, device, compiled, name):
 def test_cuda_graphs(race, device, name):
     if device.type != "cuda":
         pytest.skip("needs --device cuda")
-    ours, baselines = sides(name, device, None, graphs=True, **{} if name in workloads.FLOWS else {"cache": True})
+    ours, baselines = sides(name, device, None, graphs=True)
     race(ours, **baselines)
 
 

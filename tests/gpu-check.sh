@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the GPU tests, then the GPU benchmarks, within eight minutes. Its argument is an environment's bin folder.
+# Runs `fuseval info --check`, the GPU tests, then the GPU benchmarks, within eight minutes. Its argument is an environment's bin folder.
 set -uo pipefail
 bin=$1
 export PYTHONUNBUFFERED=1
@@ -12,11 +12,15 @@ until_second() {
 }
 
 check() {
-  until_second 60 "$bin/fuseval" info --require triton || return
+  until_second 30 "$bin/fuseval" info --require triton || return
+  until_second 120 "$bin/fuseval" info --check
+  local checked=$?
 
   until_second 360 "$bin/python" -m pytest -m gpu -v -ra --tb=short
   local status=$?
   if ((status == 124)); then echo "The tests ran out of time. Run them all with: $bin/python -m pytest -m gpu"; fi
+
+  ((status)) || status=$checked
 
   if ! until_second 400 "$bin/python" -c 'import ase, flowpde, pytest_benchmark, xnn' 2>/dev/null; then
     echo "The benchmarks are skipped: they need ase, flowpde, pytest-benchmark and xnns."

@@ -21,7 +21,11 @@ template <class Kernel, class... Arguments>
 void launch(Kernel kernel, Index tasks, std::uintptr_t stream, Arguments... arguments) {
   if (tasks == 0) return;
   const auto blocks = unsigned(ceil_div(tasks, warps_per_block));
+#ifdef __CUDACC__
   kernel<<<blocks, warp * warps_per_block, 0, reinterpret_cast<cudaStream_t>(stream)>>>(arguments...);
+#else  // the tests run this source on the host
+  launch_on_host(kernel, blocks, warp * warps_per_block, arguments...);
+#endif
   if (const cudaError_t error = cudaGetLastError()) throw std::runtime_error(cudaGetErrorString(error));
 }
 

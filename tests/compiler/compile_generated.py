@@ -6,12 +6,13 @@ import tempfile
 
 import torch
 import triton
+from compiler.test_triton import activations, messages
 from torch.nn import functional
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from compiler.test_triton import activations, messages
 from fuseval.compiler import Input, Optimizations, Snapshot, Variant
 from fuseval.compiler.program import Program
 from fuseval.compiler.tracing.tracer import record
@@ -34,7 +35,7 @@ def compile_instead(kernel, *args, grid, warmup, num_warps, **constants):
         with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
             print(ptx, file=file, flush=True)
             architecture = re.search(r"\.target (\w+)", ptx)[1]
-            command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={architecture}", file.name, "-o", "/dev/null"]
+            command = [get_ptxas(capability).path, "-v", f"-arch={architecture}", file.name, "-o", "/dev/null"]
             report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
         print(architecture, sum(map(int, re.findall(r"(\d+) bytes spill stores", report))), "bytes spilled")
 

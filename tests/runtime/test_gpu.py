@@ -7,15 +7,16 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from runtime import test_awkward_flows as flows
+from runtime import test_awkward_potentials as potentials
 from simulated.work import counted
 from torch import nn
 from torch.utils.data import DataLoader
 from toys import Net, Springs, fields, molecules, scope, used
 
 from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField, collect_predictions, score_fields
+from fuseval.cli.main import main
 from fuseval.compiler.program import _column
-from runtime import test_awkward_flows as flows
-from runtime import test_awkward_potentials as potentials
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fuseval's .* kernel failed")]
 
@@ -280,3 +281,9 @@ def test_the_zoo_of_potentials(gpu, name):
         evaluator.model.to(gpu)
     potentials.same(*evaluators)
     assert (scope(evaluators[0]) == "CALL") == (expected is not None), evaluators[0].explain()
+
+
+def test_the_check_of_the_command_line(gpu, capsys):
+    assert main(["info", "--check"]) == 0
+    rows = capsys.readouterr().out.splitlines()
+    assert any(row.startswith("flow, graphs") and row.endswith("ok") for row in rows)

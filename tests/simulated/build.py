@@ -1,9 +1,12 @@
 """Compiles the tests' C++ once, into build/."""
 
+import functools
 import hashlib
+import importlib.util
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import torch
@@ -30,3 +33,19 @@ def device_library():
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     flags = [abi, f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
     return library("device", [Path(__file__).with_name("device.cpp")], flags)
+
+
+@functools.cache
+def cuda_module():
+    """`fuseval._C_cuda` from its own source, for tensors of the host."""
+    import pybind11
+
+    csrc = ROOT / "csrc"
+    shim = Path(__file__).with_name("cuda")
+    sources = sorted([*csrc.glob("cuda/*.cu"), csrc / "cuda" / "bindings.cpp"])
+    headers = sorted([*csrc.glob("c[ou]*/*h"), *shim.iterdir()])
+    flags = [f"-I{folder}" for folder in (shim, csrc, pybind11.get_include(), sysconfig.get_path("include"))]
+    spec = importlib.util.spec_from_file_location("_C_cuda", library("cuda", sources, flags, headers))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -7,11 +7,13 @@ import torch
 
 from .. import __version__
 from ..ops.dispatch import choose, has_cuda_kernels
+from .check import run_checks
 
 
 def run(options: argparse.Namespace) -> None:
     print(f"fuseval {__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    kinds = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    kinds = ["cpu", *([device.type] if device else [])]
     chosen = {kind: choose(kind, os.environ.get("FUSEVAL_BACKEND")) for kind in kinds}
     for kind, (name, reason) in chosen.items():
         print(f"{kind}: {name} ({reason})")
@@ -21,3 +23,5 @@ def run(options: argparse.Namespace) -> None:
     print(f"CUDA extension: {'built' if has_cuda_kernels() else absent}")
     if options.require and options.require not in [name for name, _ in chosen.values()]:
         raise ValueError(f"the {options.require} back end is not in use")
+    if options.check:
+        run_checks(torch.empty(0, device=device or "cpu").device)

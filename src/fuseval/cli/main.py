@@ -20,6 +20,7 @@ def parser() -> argparse.ArgumentParser:
     demo.add_argument("--epochs", type=int, default=12, help="of the flow's training (default: %(default)s)")
 
     info = commands.add_parser("info", help="name the back ends in use, and why")
+    info.add_argument("--check", action="store_true", help="run the kernels and small passes, and compare with torch")
     info.add_argument("--require", choices=["cpp", "triton"], help="fail unless this back end is in use")
 
     score = commands.add_parser("score", help="score predictions in files: extended XYZ, .traj, .db, ... (needs ASE)")

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 
-
 def offers(device: torch.device, *names: str) -> bool:
     """Whether it is an accelerator whose module, such as `torch.cuda`, has all of these."""
     module = None if device.type == "cpu" else getattr(torch, device.type, None)

@@ -15,6 +15,7 @@ from torch import Tensor
 from .devices import current
 
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+OPS: list["Op"] = []
 _BUILDS = {"AVX512": "_C_avx512", "AVX2": "_C_avx2"}
 
 
@@ -80,6 +81,9 @@ class Op:
     example: Callable[[torch.device], tuple[Any, ...]]
     cuda: Callable[..., Any] | None = None  # None: the Triton kernel of the same name
     trusted: dict[torch.device, bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        OPS.append(self)
 
     def pick(self, *values: Tensor) -> Callable[..., Any]:
         """The implementation for these floating-point inputs."""

@@ -146,7 +146,9 @@ class Route(Generic[B]):
             self.section.unused["regrouping"] = bound.variant.mixing
             return 0
         graph = bound.program.graph
-        chosen = chunk_cost(graph.tensor_bytes(Role.STATE, sizes), cost, self.entry.budget, "row_program" in graph.names)
+        chosen = chunk_cost(
+            graph.tensor_bytes(Role.STATE, sizes), cost, self.entry.budget, "row_program" in graph.names
+        )
         chosen = max(1, int(chosen * self.plan.memory))
         if self.workload.most_batches is not None:
             chosen = min(chosen, cost * self.workload.most_batches)

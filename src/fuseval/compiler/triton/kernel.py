@@ -68,5 +68,13 @@ class Kernel:
         warps = min(max(self.columns // _VALUES_PER_WARP, _LEAST_WARPS), _MOST_WARPS)
         with current(self.device):
             _jitted(self.text)[(-(-rows // per_block),)](
-                *results, *tensors, *strides, *sizes, rows, ROWS=per_block, COLUMNS=self.columns, INDEX=index, num_warps=warps
+                *results,
+                *tensors,
+                *strides,
+                *sizes,
+                rows,
+                ROWS=per_block,
+                COLUMNS=self.columns,
+                INDEX=index,
+                num_warps=warps,
             )
