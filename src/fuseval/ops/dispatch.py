@@ -12,7 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .devices import current
+
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+OPS: list["Op"] = []
 _BUILDS = {"AVX512": "_C_avx512", "AVX2": "_C_avx2"}
 
 
@@ -79,6 +82,9 @@ class Op:
     cuda: Callable[..., Any] | None = None  # None: the Triton kernel of the same name
     trusted: dict[torch.device, bool] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        OPS.append(self)
+
     def pick(self, *values: Tensor) -> Callable[..., Any]:
         """The implementation for these floating-point inputs."""
         for value in values:
@@ -108,7 +114,7 @@ class Op:
             return self.fallback(*arguments)
         try:
             kernel = self.gpu_kernel()
-            with torch.cuda.device(device if device.type == "cuda" else -1):
+            with current(device):
                 if device not in self.trusted:
                     self.check(kernel, device)
                     self.trusted[device] = True

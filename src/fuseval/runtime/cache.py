@@ -23,6 +23,7 @@ class Entry:
     variants: dict[Hashable, list[Variant]] = field(default_factory=lambda: defaultdict(list))
     refusals: dict[int, Unsupported] = field(default_factory=dict)  # of a module, by the outline of its state
     graphs: Graphs | None = None
+    budget: int | None = None  # bytes of a device's memory. It is set once, since the chunks decide the bits
     turn: int = 0  # counts the passes, so that each checks another piece
 
     def settle(self, plan: Plan) -> Plan:
