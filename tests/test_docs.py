@@ -44,8 +44,10 @@ def test_imports_point_down():
         "fields": 3,
         "flow": 4,
         "atomistic": 4,
-        "integrations": 5,
-        "cli": 6,
+        "deterministic": 4,
+        "rollout": 5,
+        "integrations": 6,
+        "cli": 7,
     }
     package = ROOT / "src" / "fuseval"
     for path in package.glob("*/**/*.py"):

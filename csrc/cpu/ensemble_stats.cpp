@@ -1,4 +1,4 @@
-#include "cpu/machine.h"
+#include "cpu/planes.h"
 
 namespace fuseval::cpu {
 namespace {
@@ -7,14 +7,16 @@ constexpr Index block = 256, pitch = block + 8, level_bins = 102;
 
 // Adds Σ|dᵢ - dⱼ| and Σ(dᵢ - dⱼ)² to entry (i, j < i) of two matrices, and Σ|dᵢ| and Σdᵢ² to their diagonals.
 // Row `ensemble` of `d` is zero: the target.
-void add_gaps(double* gaps, const double* d, Index ensemble, Index n) {
+template <bool Weighted>
+void add_gaps(double* gaps, const double* d, const double* weight, Index ensemble, Index n) {
   for (Index i = 0; i < ensemble; ++i) {
     for (Index j = 0; j <= i; ++j) {
       const double *a = d + i * pitch, *b = d + (j == i ? ensemble : j) * pitch;
       Doubles absolute = {}, squared = {};
       for (Index p = 0; p < n; p += lanes<double>) {
         const Doubles gap = load(a + p) - load(b + p);
-        absolute += magnitude(gap), squared += gap * gap;
+        const Doubles weighted = Weighted ? gap * load(weight + p) : gap;
+        absolute += magnitude(weighted), squared += weighted * gap;
       }
       gaps[i * ensemble + j] += total(absolute);
       gaps[(ensemble + i) * ensemble + j] += total(squared);
@@ -24,8 +26,9 @@ void add_gaps(double* gaps, const double* d, Index ensemble, Index n) {
 
 // Counts each point's rank, and the narrowest central interval (in percent) that covers its target.
 // The members next to the target place it among the quantiles, so nothing is sorted.
-// A target that ties with members has several ranks, and each of them gets `shares[ties]`.
-void add_counts(Index* counts, const double* d, const bool* mask, Index ensemble, Index n, const Index* shares) {
+// A point counts for its weight times `unit`. A target that ties with members has several ranks, which share that.
+void add_counts(Index* counts, const double* d, const bool* mask, const double* weight, Index ensemble, Index n,
+                Index unit) {
   Index* const levels = counts + ensemble + 1;
   Index* const steps = levels + level_bins;
   const Doubles zero = {}, one = zero + 1;
@@ -43,14 +46,15 @@ void add_counts(Index* counts, const double* d, const bool* mask, Index ensemble
     for (Index lane = 0; lane < std::min(lanes<double>, n - p); ++lane) {
       if (mask && !mask[p + lane]) continue;
       const bool inside = ties[lane] > 0 || (below[lane] > 0 && below[lane] < ensemble && level[lane] <= 100);
-      ++levels[inside ? Index(std::ceil(level[lane])) : level_bins - 1];
+      const Index vote = weight ? Index(weight[p + lane] * unit) : unit;
+      levels[inside ? Index(std::ceil(level[lane])) : level_bins - 1] += vote;
       const Index rank = below[lane];
       if (ties[lane] > 0) {
-        const Index tied = ties[lane];
-        steps[rank] += shares[tied];
-        steps[rank + tied + 1] -= shares[tied];
+        const Index tied = ties[lane], share = vote / (tied + 1);
+        steps[rank] += share;
+        steps[rank + tied + 1] -= share;
       } else {
-        ++counts[rank];
+        counts[rank] += vote;
       }
     }
   }
@@ -59,32 +63,37 @@ void add_counts(Index* counts, const double* d, const bool* mask, Index ensemble
 }  // namespace
 
 void ensemble_stats(Out<double> gaps, Out<Index> counts, Array members, Array target, In<bool> mask,
-                    In<double> scale, Index ensemble, Index samples, Index channels, Index points, Index splits,
-                    Index unit) {
+                    In<double> weights, In<double> scale, Index ensemble, Index samples, Index channels, Index points,
+                    Index weight_rows, std::array<Index, 2> steps, Index splits, Index unit) {
+  const Planes member_planes{members, points, steps[0]}, target_planes{target, points, steps[1]};
   const Index size = channels * points, span = ceil_div(size, splits);
   const Index bins = (ensemble + 1) + level_bins + (ensemble + 2);
-  std::vector<Index> shares(ensemble + 1);
-  for (Index tied = 0; tied <= ensemble; ++tied) shares[tied] = unit / (tied + 1);
   parallel_for(samples * splits, samples * size * ensemble * ensemble, [&](Index task) {
     double* d = scratch<double>((ensemble + 1) * pitch);  // member minus target, in physical units
-    double y[block], factor[block];
+    double y[block], factor[block], weight[pitch] = {};
     std::fill_n(d + ensemble * pitch, pitch, 0.0);
-    const Index begin = task % splits * span, end = std::min(size, begin + span);
+    const Index sample = task / splits, begin = task % splits * span, end = std::min(size, begin + span);
+    const double* const own = weights_of(weights, weight_rows, sample, points);
     for (Index at = begin; at < end; at += block) {
-      const Index n = std::min(block, end - at), first = task / splits * size + at;
-      const bool* scored = mask ? mask + first : nullptr;
-      widen(y, target, first, n);
-      for (Index i = 0, channel = at / points; i < n; ++channel)
-        for (const Index stop = std::min(n, (channel + 1) * points - at); i < stop; ++i)
-          factor[i] = scale ? scale[channel] : 1;
+      const Index n = std::min(block, end - at);
+      const bool* scored = mask ? mask + sample * size + at : nullptr;
+      // A block may run over several channels.
+      for (Index i = 0, channel = at / points, position = at % points; i < n; ++channel, position = 0) {
+        const Index count = std::min(n - i, points - position), plane = sample * channels + channel;
+        target_planes.read(y + i, plane, position, count);
+        for (Index m = 0; m < ensemble; ++m)
+          member_planes.read(d + m * pitch + i, m * samples * channels + plane, position, count);
+        std::fill_n(factor + i, count, scale ? scale[channel] : 1);
+        if (own) std::copy_n(own + position, count, weight + i);
+        i += count;
+      }
       for (Index m = 0; m < ensemble; ++m) {
         double* row = d + m * pitch;
-        widen(row, members, m * samples * size + first, n);
         for (Index i = 0; i < n; ++i) row[i] = scored && !scored[i] ? 0 : (row[i] - y[i]) * factor[i];
         std::fill_n(row + n, lanes<double>, 0.0);
       }
-      add_gaps(gaps + task * 2 * ensemble * ensemble, d, ensemble, n);
-      add_counts(counts + task * bins, d, scored, ensemble, n, shares.data());
+      (own ? add_gaps<true> : add_gaps<false>)(gaps + task * 2 * ensemble * ensemble, d, weight, ensemble, n);
+      add_counts(counts + task * bins, d, scored, own ? weight : nullptr, ensemble, n, unit);
     }
   });
 }

@@ -13,13 +13,15 @@ void rk_stage(Array out, Array x, const std::vector<Array>& slopes, const std::v
 
 void denormalize(Array out, Array x, In<double> scale, In<double> shift, Index planes, Index channels, Index points);
 
+// `steps` holds the distance between neighbouring points of the members and of the target.
 // `axes` holds the extents of the trailing axes along which differences are taken.
-void field_stats(Out<double> out, Array members, Array target, In<bool> mask, In<double> scale, In<double> shift,
-                 Index ensemble, Index planes, Index channels, Index points, const std::vector<Index>& axes);
+void field_stats(Out<double> out, Array members, Array target, In<bool> mask, In<double> weights, In<double> scale,
+                 In<double> shift, Index ensemble, Index samples, Index channels, Index points, Index weight_rows,
+                 std::array<Index, 2> steps, const std::vector<Index>& axes);
 
 void ensemble_stats(Out<double> gaps, Out<Index> counts, Array members, Array target, In<bool> mask,
-                    In<double> scale, Index ensemble, Index samples, Index channels, Index points, Index splits,
-                    Index unit);
+                    In<double> weights, In<double> scale, Index ensemble, Index samples, Index channels, Index points,
+                    Index weight_rows, std::array<Index, 2> steps, Index splits, Index unit);
 
 void atomization(Out<double> out, Array prediction, Array label, In<Index> numbers, In<Index> owner,
                  In<Index> counts, In<Index> ends, In<double> table, Index structures, Index atoms,

@@ -6,19 +6,23 @@ from .atomistic.e0 import build_e0_lookup, fit_atomic_energies
 from .atomistic.evaluator import AtomisticEvaluator
 from .atomistic.metrics import available_metrics, get_metric, register_metric, score
 from .atomistic.pairs import prediction_pairs
+from .deterministic.evaluator import FieldEvaluator
 from .fields.scores import score_ensemble, score_fields
 from .flow.evaluator import FlowEvaluator
 from .flow.velocity import VelocityField
 from .ops import backend
 from .report import Report
+from .rollout.evaluator import RolloutEvaluator
 from .runtime.modules import accelerated
 
 __version__ = "0.1.0"
 __all__ = [
     "AtomisticEvaluator",
     "Convention",
+    "FieldEvaluator",
     "FlowEvaluator",
     "Report",
+    "RolloutEvaluator",
     "VelocityField",
     "accelerated",
     "available_metrics",

@@ -140,15 +140,18 @@ ECHO = VelocityField(Formula(towards_condition))
     ("batch", "options"),
     [
         (Graph(**MESHES, num_graphs=2), {}),
-        (Graph(**MESHES, num_graphs=2), {"prepare": lambda graph: (graph.input, graph.target[:, :, None])}),
+        (Graph(**MESHES, num_graphs=2), {"prepare": lambda graph: (graph.input[:, :, None], graph.target[:, :, None])}),
         (Graph(**MESH, num_nodes=6), {}),
         (MESHES, {}),
-        ((Graph(**MESHES, num_graphs=2), NODES), {"condition_key": 0, "target_key": 1}),
+        ((Graph(**MESHES, num_graphs=2), NODES + 1, NODES), {"condition_key": 1, "target_key": 2}),
     ],
 )
 def test_the_points_of_meshes_are_not_taken_for_samples(batch, options):
-    with pytest.raises(ValueError, match="batch 0 holds meshes"):
-        FlowEvaluator(ECHO, [batch], **options)()
+    evaluator = FlowEvaluator(ECHO, [batch], n_steps=1, **options)
+    evaluator()
+    meshes = NODES.chunk(len(evaluator.report().indices))
+    assert len(meshes) == (1 if hasattr(batch, "num_nodes") else 2)
+    assert evaluator.report().per_sample["rel_l2"] == pytest.approx([m.numel() ** 0.5 / m.norm() for m in meshes])
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ for dtype, members, shape, full in [
     x = torch.empty(members, *shape, dtype=dtype, device="meta")
     scale = x.new_empty(shape[1], dtype=torch.float64)
     mask, maybe = (x[0].bool(), scale) if full else (None, None)
+    weights = x[0, :, :1].double() if full else None
     rk_stage.launch(x, [x] * members, [0.5] * members)
     denormalize.launch(x[0].float(), x[0], scale, scale)
-    field_stats.launch(x, x[0], mask, maybe, maybe, list(shape[2:]) * full)
-    ensemble_stats.launch(x.expand(3, *shape), x[0], mask, maybe)
+    field_stats.launch(x, x[0], mask, weights, maybe, maybe, list(shape[2:]) * full)
+    ensemble_stats.launch(x.expand(3, *shape), x[0], mask, weights, maybe)

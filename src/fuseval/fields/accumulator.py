@@ -1,109 +1,78 @@
-"""Gathers the statistics of a pass, batch by batch, and makes its metrics and its report."""
+"""Gathers the statistics of a pass, with a row for each sample at each lead."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..report import Measure, Report
-from ..runtime.columns import ColumnBuffer, Columns, joined
-from ..runtime.loading import NoBatches
-from .metrics import EPSILON, Sums
-from .scorer import MOST_PLANES, Scorer, on_host, weighted_mean
-from .worst import whole_samples, worst_of
-
-Share = tuple[Columns, Columns]  # of one rank: the statistics, and the worst samples
+from ..runtime.columns import ColumnBuffer, Columns
+from .scorer import Scorer
+from .spectrum import added, power_spectra
+from .truth import Place, Truth
+from .worst import Worst
 
 
-class Truth(NamedTuple):
-    """What a batch's members are compared with."""
+class Share(NamedTuple):
+    """What one rank found."""
 
-    number: int
-    indices: Sequence[int]
-    target: Tensor
-    mask: Tensor | None
+    columns: Columns
+    worst: Columns
+    groups: dict[tuple[int, int], Any]  # each sample's label, by its batch and its position there
+    spectra: Tensor | None
+    time: bool  # whether the targets have leads
 
 
 class Accumulator:
-    def __init__(self, scorer: Scorer, keep_worst: int) -> None:
-        self.scorer, self.keep_worst, self.columns = scorer, keep_worst, ColumnBuffer()
-        self.batches: list[tuple[int, Sequence[int]]] = []
-        self.worst: Columns = {}
-        self.shape: torch.Size | None = None
+    def __init__(self, scorer: Scorer, keep_worst: int, spectra: bool) -> None:
+        self.scorer = scorer
+        self.columns = ColumnBuffer()
+        self.places: list[Place] = []
+        self.worst = Worst(scorer, keep_worst)
+        self.keeps_spectra = spectra
+        self.spectra: Tensor | None = None
+        self.time = False
+        self.kinds: tuple[torch.Size, set[str]] | None = None
 
     def add(self, members: Tensor, truth: Truth) -> None:
-        columns = self.scorer.measure(members, truth.target, truth.mask)
-        shape = columns["field"].shape[1:]
-        self.shape = self.shape or shape
-        if shape != self.shape:
+        columns = self.scorer.measure(members, truth)
+        shape, names = self.kinds = self.kinds or (columns["field"].shape[1:], set(columns))
+        if columns["field"].shape[1:] != shape:
             raise ValueError(
-                f"the target of batch {truth.number}, of shape {tuple(truth.target.shape)}, differs from earlier "
+                f"the target of batch {truth.place.number}, of shape {tuple(truth.target.shape)}, differs from earlier "
                 "ones in its channels or its number of axes."
+            )
+        if changed := names ^ columns.keys():
+            raise ValueError(
+                f"metric {min(changed).partition('/')[2]!r} came in another form for batch {truth.place.number}; "
+                "expected the same keys each time, and always a value per sample or always one number."
             )
         for name, column in columns.items():
             self.columns.add(name, column)
-        self.batches.append((truth.number, truth.indices))
-        if self.keep_worst:
-            batch = whole_samples(self.scorer, members, truth.target, truth.mask, truth.indices)
-            self.worst = worst_of([self.worst, batch], self.keep_worst)
+        self.places.append(truth.place)
+        self.time = truth.layout.time
+        self.worst.add(members, truth)
+        if self.keeps_spectra:
+            self.spectra = added(self.spectra, power_spectra(*self.scorer.physical(members, truth), truth.mask))
 
     def close(self) -> Share:
         """This rank's share of the pass, on the host."""
-        if self.batches:
-            numbers, indices = zip(*self.batches, strict=True)
-            self.columns.add("batch", torch.from_numpy(np.repeat(numbers, list(map(len, indices)))))
-            self.columns.add("index", torch.from_numpy(np.concatenate(indices)))
-        return self.columns.close(), {name: value.cpu() for name, value in self.worst.items()}
-
-
-@np.errstate(all="ignore")
-def summarise(shares: Sequence[Share], scorer: Scorer, members: int, average: str, keep_worst: int) -> Report:
-    """The report of a pass from its ranks' shares."""
-    columns = on_host(joined(columns for columns, _ in shares))
-    if "batch" not in columns:
-        raise NoBatches("Validation loader produced only empty batches.")
-    pooled = {name: columns.pop(name).sum(0) for name in ("ranks", "covered") if name in columns}
-    if len(shares) > 1:
-        order = np.argsort(columns["batch"], kind="stable")
-        columns = {name: column[order] for name, column in columns.items()}
-    sums, batch = Sums(columns), columns["batch"]
-    scored = np.sign(sums.all.points)
-    weights = scored / np.bincount(batch, scored).clip(1)[batch] if average == "batch" else scored
-
-    measures = scorer.measures(sums, members, weights)
-    values = {name: measure.value() for name, measure in measures.items()}
-    if members > 1:
-        values |= {f"mean_{name}": values[name] for name in measures if name not in scorer.of_ensemble}
-        # flowpde's definition: each batch's mean spread over its mean |target|.
-        spread, size, points = (
-            np.bincount(batch, v)[batch] for v in (sums.members.spread, sums.all.target_absolute, sums.all.points)
-        )
-        terms = spread / np.maximum(size, EPSILON * points.clip(1)) * weights, weights
-        measures["sample_spread"] = Measure(weighted_mean, terms, additive=False)
-        values["sample_spread"] = measures["sample_spread"].value()
-
-    report = Report(values, measures, columns["index"])
-    for name, planes in _planes_by_field(scorer.channels.parts, columns["field"].shape[1]).items():
-        own = scorer.measures(Sums(columns, planes), members, weights)
-        report.breakdowns.setdefault("field", {})[name] = {metric: measure.value() for metric, measure in own.items()}
-    if pooled:
-        points = sums.all.points.sum() + 0 * columns["l1_error"].sum()  # the zero carries a NaN over
-        report.calibration["rank_histogram"] = (pooled["ranks"] / points).tolist()
-        report.calibration |= {
-            "nominal": [i / 10 for i in range(1, 10)],
-            "empirical": (pooled["covered"] / points).tolist(),
+        if self.places:
+            counts = [len(place.indices) for place in self.places]
+            columns = {
+                "batch": np.repeat([place.number for place in self.places], counts),
+                "lead": np.repeat([place.lead for place in self.places], counts),
+                "position": np.concatenate([place.first + np.arange(len(place.indices)) for place in self.places]),
+                "index": np.concatenate([place.indices for place in self.places]),
+            }
+            for name, column in columns.items():
+                self.columns.add(name, torch.from_numpy(column))
+        groups = {
+            (place.number, position): label
+            for place in self.places
+            for position, label in enumerate(place.groups or (), place.first)
         }
-    report.fields = on_host(worst_of([worst for _, worst in shares], keep_worst))
-    return report
-
-
-def _planes_by_field(parts: Sequence[str], planes: int) -> dict[str, np.ndarray]:
-    """Each field's planes, or nothing if there is only one field. Without names, each of a few channels is a field."""
-    if not parts and planes <= MOST_PLANES:
-        parts = [f"channel {plane}" for plane in range(planes)]
-    if len(set(parts)) < 2:
-        return {}
-    owners = np.repeat(parts, planes // len(parts))
-    return {name: np.flatnonzero(owners == name) for name in dict.fromkeys(parts)}
+        worst = {name: value.cpu() for name, value in self.worst.kept.items()}
+        return Share(
+            self.columns.close(), worst, groups, None if self.spectra is None else self.spectra.cpu(), self.time
+        )

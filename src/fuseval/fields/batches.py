@@ -1,11 +1,21 @@
-"""Finds the condition, the target and the mask in a batch."""
+"""Finds the condition, the target and what goes with them in the loader's batches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from .masks import boolean_mask
+from ..runtime.loading import Batches
+from . import well
+from .layouts import Layout, layout_of
+from .masks import mask_and_weights
+from .meshes import is_graph, mesh_sizes
+from .samples import Samples
+from .scorer import Scorer
+from .truth import Place
 
 Key = str | int
 
@@ -27,39 +37,129 @@ def _entry(batch: Any, key: Key, option: str, number: int) -> Any:
     return batch[key]
 
 
-def _cuts_across_meshes(graph: Any, rows: int) -> bool:
-    """Whether `graph` holds meshes in torch_geometric's manner, and `rows` is not one for each of them."""
-    entry = graph.get if isinstance(graph, Mapping) else lambda name: getattr(graph, name, None)
-    if (meshes := entry("num_graphs")) is not None:
-        return rows != meshes
-    if all(entry(name) is None for name in ("ptr", "edge_index", "face", "pos")):
-        return False
-    owner = entry("batch")  # each point's mesh
-    return owner.shape == (rows,) if isinstance(owner, Tensor) else entry("num_nodes") == rows
+def _lacks(batch: Any, key: Key) -> bool:
+    return hasattr(batch, "keys") and key not in batch
 
 
-def unpack(
-    batch: Any, number: int, condition_key: Key, target_key: Key, mask_key: Key | None,
-    prepare: Callable[[Any], Any] | None, optional_condition: bool,
-) -> tuple[Any, Tensor, Tensor | None]:  # fmt: skip
-    """Return the condition, the target and the boolean mask. A batch of only a target may lack a condition."""
-    mask = None if mask_key is None else boolean_mask(_entry(batch, mask_key, "mask_key", number))
-    if prepare is not None:
-        prepared = prepare(batch)
-        if not isinstance(prepared, tuple | list) or len(prepared) != 2:
-            raise TypeError("prepare must return a pair: (condition, target).")
-        condition, target = prepared
-    else:
-        target = _entry(batch, target_key, "target_key", number)
-        alone = optional_condition and isinstance(batch, Mapping | Sequence) and len(batch) == 1 + (mask is not None)
-        condition = None if alone else _entry(batch, condition_key, "condition_key", number)
-    if not isinstance(target, Tensor) or target.dim() == 0:
-        raise TypeError(f"the target of batch {number} is a {type(target).__name__}; expected a tensor (B, C, *grid).")
-    holders = [batch, condition, *(batch if isinstance(batch, tuple | list) else ())]
-    if any(_cuts_across_meshes(holder, len(target)) for holder in holders):
-        raise ValueError(
-            f"batch {number} holds meshes, and its target of shape {tuple(target.shape)} does not have a row for each "
-            "mesh; expected (B, C, *grid). Meshes are not supported. If all have the same number of points, pass "
-            "prepare=, a function that returns the condition and a target of shape (B, C, points)."
+def _labels(values: Any) -> Any:
+    """NumPy prints a float32 with the digits that it was given: 0.01, and not 0.009999999776."""
+    if not isinstance(values, Tensor | np.ndarray):
+        return values
+    values = values.numpy(force=True) if isinstance(values, Tensor) else values
+    return values.reshape(len(values)) if values.size == len(values) else list(map(_joined, values))
+
+
+def _joined(row: np.ndarray) -> str:
+    return ", ".join(map(str, row.flat))
+
+
+@dataclass(frozen=True)
+class Reader:
+    """An evaluator's arguments on batches."""
+
+    scorer: Scorer
+    condition_key: Key
+    target_key: Key
+    prepare: Callable[[Any], Any] | None
+    layout: str | None
+    mask_key: Key | None
+    weights: Any
+    weight_key: Key | None
+    groups: Any
+    normalization: Any  # The Well's, if its batches come without it
+    optional_condition: bool  # whether a batch may hold only a target
+    rollout: bool = False
+    constant_key: Key | None = None
+    forcing_key: Key | None = None
+
+    def read(self, batches: Batches) -> Iterator[Samples]:
+        """This rank's batches, without empty ones."""
+        position = 0
+        for number, data, indices, owned in batches:
+            samples = self._samples(data, number)
+            count = len(samples.target if samples.sizes is None else samples.sizes)
+            if indices is None or len(indices) != count:
+                indices = range(position, position + count)
+            position += count
+            if owned and count:
+                place = samples.place._replace(indices=indices, groups=self._groups(data, number, indices))
+                yield replace(samples, place=place)
+
+    def _samples(self, batch: Any, number: int) -> Samples:
+        def optional(option: str, default: Any = None) -> Any:
+            key = getattr(self, option)
+            return default if key is None else torch.as_tensor(_entry(batch, key, option, number))
+
+        name = self.layout
+        constants = None
+        of_well = self.prepare is None and well.is_well_batch(batch) and _lacks(batch, self.target_key)
+        if of_well:
+            name = name or "bt*c"
+            history, constants = well.inputs_of(batch, self.normalization)
+            condition = history if self.rollout else well.stacked(history, constants)
+            target = batch["output_fields"]
+        else:
+            condition, target = self._pair(batch, number)
+        layout = layout_of(name, target.shape, time=self.rollout)
+        if self.rollout and not layout.time:
+            raise ValueError(f"layout is {name!r}; a rollout needs one with a time axis: 'btc*' or 'bt*c'.")
+        holders = [batch, condition, *(batch if isinstance(batch, tuple | list) else ())]
+        graph = next(filter(is_graph, holders), None)
+        sizes = None if graph is None else mesh_sizes(graph, target, number)
+        layout = layout if sizes is None else Layout(layout.time, mesh=True)
+        self.scorer.check_layout(layout, target)
+        mask, weights = mask_and_weights(optional("mask_key"), optional("weight_key", self.weights), target, layout)
+        return Samples(
+            Place(number, leads=target.shape[1] if layout.time else 1),
+            condition,
+            target,
+            mask,
+            weights,
+            layout,
+            sizes,
+            graph,
+            optional("constant_key", constants),
+            optional("forcing_key"),
+            stacked=of_well,
         )
-    return condition, target, mask
+
+    def _pair(self, batch: Any, number: int) -> tuple[Any, Tensor]:
+        """A batch of meshes has its target in `y`, and is its own condition, unless it has the keys."""
+        if self.prepare is not None:
+            prepared = self.prepare(batch)
+            if not isinstance(prepared, tuple | list) or len(prepared) != 2:
+                raise TypeError("prepare must return a pair: (condition, target).")
+            condition, target = prepared
+        else:
+            graph = is_graph(batch)
+            in_y = graph and self.target_key == "target" and _lacks(batch, "target") and "y" in batch
+            target = _entry(batch, "y" if in_y else self.target_key, "target_key", number)
+            labels = 1 + (self.mask_key is not None) + (self.weight_key is not None) + isinstance(self.groups, str)
+            if graph and self.condition_key == "input" and _lacks(batch, "input"):
+                condition = batch
+            elif self.optional_condition and isinstance(batch, Mapping | Sequence) and len(batch) == labels:
+                condition = None
+            else:
+                condition = _entry(batch, self.condition_key, "condition_key", number)
+        if not isinstance(target, Tensor) or target.dim() == 0:
+            raise TypeError(
+                f"the target of batch {number} is a {type(target).__name__}; expected a tensor (B, C, *grid)."
+            )
+        return condition, target
+
+    def _groups(self, batch: Any, number: int, indices: Sequence[int]) -> list[Any] | None:
+        if self.groups is None:
+            return None
+        if not isinstance(self.groups, str):
+            if max(indices) >= len(self.groups):
+                raise ValueError(f"groups has {len(self.groups)} labels for at least {max(indices) + 1} samples.")
+            if isinstance(self.groups, Tensor | np.ndarray):
+                return list(_labels(self.groups[list(indices)]))
+            return [self.groups[index] for index in indices]
+        labels = list(_labels(_entry(batch, self.groups, "groups", number)))
+        if len(labels) != len(indices):
+            raise ValueError(
+                f"groups={self.groups!r} has {len(labels)} labels in batch {number}; expected one for each of its "
+                f"{len(indices)} samples."
+            )
+        return labels

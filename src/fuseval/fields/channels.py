@@ -4,6 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
+import numpy as np
+
+MOST_PLANES = 16  # further channels are scored together unless a metric or the normalizer tells them apart
+
 TargetFields = str | Sequence[str] | Mapping[str, int] | None
 
 
@@ -41,12 +45,22 @@ class Channels:
             width = math.gcd(*self.counts.values())
             self.parts = [name for name, count in self.counts.items() for _ in range(count // width)]
 
+    def planes_by_field(self, planes: int) -> dict[str, np.ndarray]:
+        """Each field's planes; nothing if there is one field. Without names, each of a few planes is a field."""
+        parts = self.parts
+        if not parts and planes <= MOST_PLANES:
+            parts = [f"channel {plane}" for plane in range(planes)]
+        if len(set(parts)) < 2:
+            return {}
+        owners = np.repeat(parts, planes // len(parts))
+        return {name: np.flatnonzero(owners == name) for name in dict.fromkeys(parts)}
+
     def check(self, channels: int) -> None:
         """Raise unless the fields fit a target of that many channels."""
         if self.counts and sum(self.counts.values()) != channels:
             raise ValueError(
                 f"target_fields is {self.counts}, which makes {sum(self.counts.values())} channels, but the target "
-                f"has {channels}. Give every field with its number of channels."
+                f"has {channels}. Give every field with its number of channels, or pass layout=."
             )
         if self.parts and channels % len(self.parts):
             raise ValueError(

@@ -1,9 +1,13 @@
-"""Reads a mask: which of a target's points are scored."""
+"""Reads masks and weights: which of a target's points are scored, and how much each counts."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..ops.fallback import wide
+from .layouts import Layout
 
 
 def boolean_mask(values: Any) -> Tensor:
@@ -25,22 +29,39 @@ def boolean_mask(values: Any) -> Tensor:
         shown = ", ".join(f"{value:g}" for value in found[:4]) + ", ..." * (len(found) > 4)
         raise ValueError(
             f"the mask holds {shown}; expected booleans, or 0 and one whole number such as 1. A mask only chooses "
-            "points and can't weight them. To score all chosen points alike, pass a comparison such as mask > 0."
+            "points. To weight them, pass weights= or weight_key=; to score them alike, a comparison such as mask > 0."
         )
     return keep
 
 
-def broadcast_mask(values: Any, target: Tensor) -> Tensor:
-    """A boolean mask with the shape and the device of a `(B, C, *grid)` target.
-
-    Its number of axes says what it is: `(B, C, *grid)`, `(B, *grid)` or the grid alone. Any axis may have size 1.
-    """
-    given = boolean_mask(values).to(target.device)
-    mask = given[None] if given.dim() == target.dim() - 2 else given
-    mask = mask[:, None] if mask.dim() == target.dim() - 1 > 0 else mask
-    if mask.dim() != target.dim() or any(m not in (1, n) for m, n in zip(mask.shape, target.shape, strict=True)):
+def mask_and_weights(mask: Any, weights: Any, target: Tensor, layout: Layout) -> tuple[Tensor | None, Tensor | None]:
+    """A boolean mask and float64 weights with an axis for each of the target's. Points of weight 0 are masked."""
+    if mask is not None:
+        mask = _aligned(boolean_mask(mask), "the mask has", target, layout)
+    if weights is None:
+        return mask, None
+    given = wide(weights.detach()) if isinstance(weights, Tensor) else torch.tensor(weights, dtype=torch.float64)
+    weights = _aligned(given, "weights have", target, layout)
+    has_points = layout.mesh or target.dim() > 2 + layout.time
+    if not has_points or weights.shape[layout.channel_axis(target) :][:1].numel() > 1:
         raise ValueError(
-            f"the mask has shape {tuple(given.shape)}; for a target of shape {tuple(target.shape)} expected the same, "
-            "the same without channels, or the grid alone. Any axis may have size 1."
+            f"weights have shape {tuple(given.shape)} and the target {tuple(target.shape)}; expected a weight for each "
+            "point of a grid, the same in all channels."
         )
-    return mask.expand(target.shape)
+    least, most = map(float, given.aminmax())
+    if not (least >= 0 and 0 < most < math.inf):
+        raise ValueError(f"weights range from {least:g} to {most:g}; expected finite numbers of at least 0, not all 0.")
+    if least == 0:
+        mask = weights > 0 if mask is None else mask & (weights > 0).to(mask.device)
+    return mask, weights
+
+
+def _aligned(values: Tensor, subject: str, target: Tensor, layout: Layout) -> Tensor:
+    aligned = layout.aligned(values, target)
+    if aligned is None:
+        raise ValueError(
+            f"{subject} shape {tuple(values.shape)}; for a target of shape {tuple(target.shape)} expected the same, "
+            "the same without channels, or the grid alone. Any axis may have size 1. If the target's channels do not "
+            "come first, pass layout=."
+        )
+    return aligned

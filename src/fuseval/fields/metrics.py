@@ -16,22 +16,30 @@ TIE = 1e-12  # relative; equal means differ by less than this when their sums we
 
 
 def _named(columns: np.ndarray) -> FieldStats:
-    return FieldStats._make((*columns[:FIXED_COLUMNS], columns[FIXED_COLUMNS:]))
+    """Of a complex field, only the target's mean stays complex."""
+    real = columns.real
+    stats = FieldStats._make((*real[:FIXED_COLUMNS], real[FIXED_COLUMNS:]))
+    return stats if real is columns else stats._replace(target_mean=columns[FieldStats._fields.index("target_mean")])
 
 
 class Sums:
     """A pass's statistics. `each` holds `(planes, N)` arrays, and `all` their sums over the planes.
 
     `members` is like `all`, but of the denormalized members; it differs only under a map that is not affine.
+    With `planes`, they are those of one `field`.
     """
 
-    def __init__(self, columns: Mapping[str, np.ndarray], planes: np.ndarray | None = None) -> None:
-        self.columns, self.planes = columns, planes
-        stats = np.ascontiguousarray((columns["field"] if planes is None else columns["field"][:, planes]).T)
+    def __init__(self, columns: Mapping[str, np.ndarray], planes: np.ndarray | None = None, field: str = "") -> None:
+        self.planes = planes
+        chosen = slice(None) if planes is None else planes
+        own = {name: columns[key] for name in columns if (key := f"field/{field}/{name}") in columns}
+        self.has_ensemble = planes is None or bool(own)
+        self.columns = {**columns, **own}
+        stats = np.ascontiguousarray(columns["field"][:, chosen].T)
         each, self.all = _named(stats), _named(np.add.reduce(stats, 1))
-        self.members = _named(columns["members"].sum(1).T) if "members" in columns else self.all
+        self.members = _named(columns["members"][:, chosen].sum(1).T) if "members" in columns else self.all
         self.each, self.each_target_sum = each, each.points * each.target_mean
-        self.each_target_squared = each.target_scatter + self.each_target_sum * each.target_mean
+        self.each_target_squared = each.target_scatter + (self.each_target_sum * each.target_mean.conj()).real
         self.target_squared = np.add.reduce(self.each_target_squared)
 
     def over_channels(self, values: np.ndarray) -> np.ndarray:
@@ -59,7 +67,7 @@ def _h1_physical(s: Sums) -> np.ndarray:
 
 def _rel_max(s: Sums) -> np.ndarray:
     each, points = s.each, s.all.points
-    between = each.target_mean - np.add.reduce(s.each_target_sum) / points
+    between = abs(each.target_mean - np.add.reduce(s.each_target_sum) / points)
     variance = np.add.reduce(each.points * between * between + each.target_scatter) / (points - 1)
     return np.maximum.reduce(each.maximum) / np.maximum(np.sqrt(variance), EPSILON)
 
@@ -77,9 +85,13 @@ def _band(band: int) -> Callable[[Sums], np.ndarray]:
     return per_sample
 
 
+def _drift(s: Sums) -> np.ndarray:
+    return s.over_channels(abs(s.columns["error_sum"].T[slice(None) if s.planes is None else s.planes]) / s.each.points)
+
+
 class FieldMetric(NamedTuple):
     per_sample: Callable[[Sums], np.ndarray]
-    needs: str = ""  # "channels", "differences", "spacing" or "spectrum"
+    needs: str = ""  # "channels", "differences", "spacing", "spectrum" or "error_sum"
 
 
 FIELD_METRICS = {
@@ -92,6 +104,7 @@ FIELD_METRICS = {
     "nrmse": FieldMetric(lambda s: s.over_channels(_relative(s.each.squared, s.each_target_squared)), "channels"),
     "vrmse": FieldMetric(_vrmse, "channels"),
     "h1_physical": FieldMetric(_h1_physical, "spacing"),
+    "integral_drift": FieldMetric(_drift, "error_sum"),
     "spectral_low": FieldMetric(_band(0), "spectrum"),
     "spectral_mid": FieldMetric(_band(1), "spectrum"),
     "spectral_high": FieldMetric(_band(2), "spectrum"),

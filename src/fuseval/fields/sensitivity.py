@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .accumulator import Truth
+from .draws import Expected
 from .metrics import Sums
 from .scorer import Scorer, on_host
 
@@ -15,8 +15,8 @@ _OF_A_WHOLE_PASS = {"spearman", "top_decile_error_ratio"}
 
 
 @np.errstate(all="ignore")
-def is_sensitive(scorer: Scorer, members: Tensor, truth: Truth, error: float) -> bool:
-    """Score the `(E, B, C, *grid)` members with and without white noise of that root mean square, and compare.
+def is_sensitive(scorer: Scorer, expected: Expected, results: Tensor, error: float) -> bool:
+    """Score the model's results with and without white noise of that root mean square, and compare.
 
     The user's own metrics are not called. `mse` and `rel_max` stand in for them.
     """
@@ -25,11 +25,14 @@ def is_sensitive(scorer: Scorer, members: Tensor, truth: Truth, error: float) ->
     names = [name for name in names if not name.startswith("coverage")] + ["mse", "rel_max"] * bool(scorer.functions)
     probe.metrics = dict.fromkeys(names or ["spread", "skill"])
     probe.functions = {}
-    noise = torch.randn(members.shape, generator=torch.Generator().manual_seed(0), device="cpu") * error
+    noise = torch.randn(results.shape, generator=torch.Generator().manual_seed(0), device="cpu") * error
 
-    def values(members: Tensor) -> np.ndarray:
-        sums = Sums(on_host(probe.measure(members, truth.target, truth.mask)))
-        return np.array([measure.value() for measure in probe.measures(sums, len(members)).values()])
+    def values(results: Tensor) -> np.ndarray:
+        measures = (
+            probe.measures(Sums(on_host(probe.measure(members, truth))), len(members))
+            for members, truth in expected.pairs(results)
+        )
+        return np.array([measure.value() for some in measures for measure in some.values()])
 
-    exact = values(members)
-    return bool((abs(values(members + noise) - exact) > _NOTICEABLE * abs(exact)).any())
+    exact = values(results)
+    return bool((abs(values(results + noise) - exact) > _NOTICEABLE * abs(exact)).any())

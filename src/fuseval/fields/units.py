@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,11 @@ from torch import Tensor
 from ..ops import denormalize
 from ..ops.fallback import float64_home
 from ..runtime.loading import delivered
+from . import well
 from .channels import Channels
+from .functions import declared, mapped
 from .stock import is_stock
+from .truth import Truth
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,13 @@ class Units:
 
     scale: tuple[float, ...] = ()
     shift: tuple[float, ...] = ()
-    function: Callable[[Tensor], Tensor] | None = None
+    function: Callable[..., Tensor] | None = None
     per_channel: bool = False  # the map has a value for each channel, or one for all
+    channels_first: bool = False  # the function takes that order, whatever the layout
+
+    @functools.cached_property
+    def takes_condition(self) -> bool:
+        return "condition" in declared(self.function)
 
     def maps(self, planes: int, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
         """The scale and the shift of each of `planes` equal parts of the channels."""
@@ -31,18 +39,34 @@ class Units:
 
     def check(self, channels: int) -> None:
         if self.per_channel and len(self.scale) not in (1, channels):
-            raise ValueError(f"the normalizer has {len(self.scale)} means for a target of {channels} channels.")
+            raise ValueError(
+                f"the normalizer has {len(self.scale)} means for a target of {channels} channels. "
+                "If those are on another axis, pass layout=."
+            )
 
-    def physical(self, x: Tensor) -> Tensor:
-        """Denormalize `(B, C, *grid)` fields."""
-        if self.function is not None:
-            out = self.function(x.clone())  # it may work in place
-            if out.shape != x.shape:
-                raise ValueError(f"denormalization turned shape {tuple(x.shape)} into {tuple(out.shape)}.")
-            return out
+    def physical(self, members: Tensor, truth: Truth) -> Tensor:
+        """Denormalize `(E, B, C, *grid)` fields."""
+        if self.function is None:
+            return self._affine(members.flatten(0, 1)).view(members.shape) if self.scale else members
+        if self.takes_condition:
+            return torch.stack([self._called(member, truth) for member in members])
+        return self._called(members.flatten(0, 1), truth).unflatten(0, members.shape[:2])
+
+    def _called(self, x: Tensor, truth: Truth) -> Tensor:
+        """The function gets copies, because it may work in place."""
+        assert self.function is not None
+        given = x if self.channels_first else truth.layout.as_given(x)
+        keywords = {"condition": mapped(Tensor.clone, truth.condition)} if self.takes_condition else {}
+        out = self.function(given.clone(memory_format=torch.contiguous_format), **keywords)
+        if out.shape != given.shape:
+            raise ValueError(f"denormalization turned shape {tuple(given.shape)} into {tuple(out.shape)}.")
+        return out if self.channels_first else truth.layout.channels_first(out)
+
+    def _affine(self, x: Tensor) -> Tensor:
         scale, shift = self.maps(len(self.scale), x.device)
-        if scale is None or shift is None:
-            return x
+        assert scale is not None and shift is not None
+        if x.is_complex():
+            return torch.complex(self._affine(x.real), replace(self, shift=(0.0,) * len(scale))._affine(x.imag))
         return denormalize(x.reshape(len(x), len(scale), -1), scale, shift).view(x.shape)
 
 
@@ -56,19 +80,23 @@ def _maps(
     return both[0], both[1]
 
 
-def units_of(normalizer: Any, channels: Channels, function: Callable[[Tensor], Tensor] | None) -> Units:
+def units_of(normalizer: Any, channels: Channels, function: Callable[..., Tensor] | None) -> Units:
     """Read any of the forms that `normalizer=` and `denormalize=` take."""
     if normalizer is None:
         return Units(function=function)
     if function is not None:
         raise ValueError("pass either normalizer= or denormalize=, not both.")
+    if well.is_well_normalization(normalizer):
+        return _per_channel(*well.affine_map(normalizer))
     if hasattr(normalizer, "denormalize_channels"):
         if not channels.parts:
             raise ValueError(
                 "target_fields is required with this normalizer: name the target's fields in channel order."
             )
         if not is_stock(normalizer, "FieldNormalizer", "denormalize", "denormalize_channels"):
-            return Units(function=functools.partial(_by_field, normalizer.denormalize_channels, channels))
+            return Units(
+                function=functools.partial(_by_field, normalizer.denormalize_channels, channels), channels_first=True
+            )
         if unknown := [name for name in dict.fromkeys(channels.parts) if name not in normalizer.stats]:
             known = ", ".join(map(repr, normalizer.stats))
             warnings.warn(

@@ -3,28 +3,31 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..compiler import Bound, Input, Role, Rows
-from ..compiler.internals import tree_flatten, unwrap
+from ..compiler.internals import unwrap
 from ..compiler.program import Sizes
 from ..compiler.tracing.tracer import Function
-from ..fields.accumulator import Truth
+from ..fields.draws import Draws, Expected, drawn
+from ..fields.functions import mapped
 from ..fields.scorer import Scorer
-from ..fields.sensitivity import is_sensitive
 from ..fields.stock import stock_network
+from ..fields.workload import RowWorkload
 from ..runtime.evaluator import placement
-from ..runtime.loading import delivered
+from ..runtime.isolation import isolated_eval
 from ..runtime.workload import Outputs
-from .draws import Draws
 from .solvers import TABLES, integrate, schedule
 from .velocity import VelocityField, checked
 
-_TRIAL_VALUES = 1 << 15  # of the state, in the rows that are timed
+
+def sampler_of(objective: Any) -> Any:
+    """Its `sample` method, or None."""
+    return getattr(objective, "sample", None) or getattr(getattr(objective, "flow", None), "sample", None)
 
 
 def _declared_device(objective: Any) -> Any:
@@ -32,14 +35,10 @@ def _declared_device(objective: Any) -> Any:
         return getattr(objective, "model_device", None)
 
 
-class Sampling:
+class Sampling(RowWorkload):
     """Our own solver loop where it may replace the objective's `sample()`, and that method elsewhere."""
 
-    unit = "rows"
-    grad = False
-    row_fusion = False
-    winograd = True
-    recurring = True
+    samples = True
 
     def __init__(
         self,
@@ -50,18 +49,23 @@ class Sampling:
         times: Any,
         options: Mapping[str, Any],
         most_batches: int | None,
+        euler_last: bool,
+        decode: Callable[[Tensor], Tensor] | None,
     ) -> None:
         objective = unwrap(objective)
-        sampler = getattr(objective, "sample", None) or getattr(getattr(objective, "flow", None), "sample", None)
+        sampler = sampler_of(objective)
         if sampler is None:
             raise AttributeError(
                 f"{type(objective).__name__} exposes no sample(), so it can't be validated by sampling. "
-                "Wrap a velocity model in fuseval.VelocityField."
+                "Wrap a velocity model in fuseval.VelocityField; for a deterministic model, use FieldEvaluator."
             )
         self.model = objective
         self.scorer = scorer
         self.most_batches = most_batches
         self.flat = not isinstance(objective, VelocityField)  # flowpde's models take (B, D) and a (B, 1) time
+        self.optional_condition = not self.flat
+        self.decode = decode
+        self.winograd = decode is None  # judging it would take further calls of the decoder
         ours = getattr(sampler, "__func__", None) is VelocityField.sample
         network = objective if ours else stock_network(objective)
         self.own_loop = network is not None and solver in TABLES and not options and not (n_steps is times is None)
@@ -72,28 +76,35 @@ class Sampling:
         self.key: Any = self.flat, id(getattr(getattr(objective, "call", None), "__code__", None))
         device, self.dtype = placement(objective)
         self.device = torch.device(_declared_device(objective) or device or "cpu")
-        self.state_dtype = torch.promote_types(self.dtype, torch.float32)
-        self.schedule: Any = schedule(solver, n_steps, times, self.state_dtype) if self.own_loop else ()
+        self.schedule = schedule(solver, n_steps, times, self.state_dtype, euler_last) if self.own_loop else ()
         self.times = [stage.time for stage in self.schedule]
         self.calls_per_batch = len(self.times)
         options = {"n_steps": n_steps, "solver": solver, **options} | ({} if times is None else {"times": times})
-        self.sample = functools.partial(sampler, **options)
+        self.sample = functools.partial(sampler, **options, **{"euler_last": True} if euler_last else {})
 
-    def draws(self, noise: Tensor, condition: Any, truth: Truth) -> Draws:
+    def draws(self, noise: Tensor, condition: Any, expected: Expected, shared: bool = True) -> Draws:
         """`noise` is `(E, B, ...)`."""
+        shape = noise.shape[2:]
+        if self.own_loop and self.flat:
+            if shared and isinstance(condition, Tensor) and len(condition) not in (1, noise.shape[1]):
+                raise ValueError(f"the condition has {len(condition)} samples and the target {noise.shape[1]}.")
+            condition = mapped(lambda leaf: leaf.to(self.dtype).reshape(len(leaf), -1), condition)
 
-        def prepared(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            if self.own_loop and self.flat:
-                return delivered(leaf, self.device, self.dtype).reshape(len(leaf), -1)
-            return delivered(leaf, self.device, self.dtype if leaf.is_floating_point() and not self.flat else None)
+        def decode(results: Tensor) -> Tensor:
+            states = results.reshape(*results.shape[:2], *shape)
+            return states if self.decode is None else self._decoded(states, self.decode)
 
-        leaves, nest = ([condition], None) if isinstance(condition, Tensor) else tree_flatten(condition)
-        if isinstance(condition, Tensor) and self.own_loop and self.flat and len(condition) not in (1, noise.shape[1]):
-            raise ValueError(f"the condition has {len(condition)} samples and the target {noise.shape[1]}.")
-        x = noise.flatten(0, 1)
-        return Draws(x.reshape(len(x), -1) if self.flat else x, list(map(prepared, leaves)), nest, len(noise), [truth])
+        x = noise.reshape(*noise.shape[:2], -1) if self.flat else noise
+        return drawn(x, condition, expected._replace(decode=decode), None if self.flat else self.dtype, shared)
+
+    def _decoded(self, latents: Tensor, decode: Callable[[Tensor], Tensor]) -> Tensor:
+        """A decoder that is a module, or a method of one, runs in eval mode and in its own precision."""
+        owner = getattr(decode, "__self__", decode)
+        device, dtype = placement(owner)
+        same_stream: Any = contextlib.nullcontext
+        with isolated_eval(owner, self.device, same_stream, grad=False):
+            fields = [decode(member.to(device, dtype if device else member.dtype, copy=True)) for member in latents]
+        return torch.stack(fields).to(self.device)
 
     def _velocity(self, x: Tensor, condition: Any, t: Tensor) -> Tensor:
         """A model in half precision gets its inputs in that; the state stays in float32."""
@@ -135,18 +146,6 @@ class Sampling:
         # Models often vanish at both ends of the time axis, so the turns start in the middle.
         return [x, self._time(x, (len(self.times) // 2 + turn) % len(self.times)), *context]
 
-    def pieces(self, draws: Draws, level: int, turn: int) -> Sequence[Draws] | None:
-        # With a single row, torch and models take paths of their own.
-        picks = (torch.arange(3, device=draws.x.device) + 2 * turn) % len(draws.x)
-        three = draws.with_tensors([value[picks] for value in draws.tensors()])
-        return None if level else [three.take(0, 2), three]
-
-    def shrunk(self, draws: Draws) -> None:
-        return None
-
-    def trial(self, draws: Draws) -> Draws:
-        return draws.take(0, max(2, _TRIAL_VALUES // max(1, draws.x[0].numel())))
-
     def compiled(
         self, bound: Bound, draws: Draws, like: Draws, halt: threading.Event | None
     ) -> tuple[Outputs, Sequence[Sizes]]:
@@ -163,19 +162,6 @@ class Sampling:
         x = integrate(noting_sizes if bound.variant.dynamic else velocity, draws.x, self.schedule, halt)
         return {"x": x}, list(seen.values())
 
-    def error_scale(self) -> None:
-        return None
-
-    def tolerates(self, draws: Draws, outputs: Outputs, deviation: float) -> bool:
+    def deviating_norm(self, draws: Draws, x: Tensor) -> Tensor:
         # The deviation is one of the velocity, which has carried the state from the noise to the sample.
-        x = outputs["x"]
-        error = deviation * float((x - draws.x).norm() + x.norm()) / x.numel() ** 0.5
-        return not any(is_sensitive(self.scorer, members, truth, error) for members, truth in ensembles(draws, x))
-
-
-def ensembles(draws: Draws, rows: Tensor) -> Iterator[tuple[Tensor, Truth]]:
-    """Cut `rows`, which has a row for each of the draws', into each batch's `(E, B, C, *grid)` members."""
-    members = len(rows) // sum(len(truth.target) for truth in draws.truths)
-    parts = rows.split([members * len(truth.target) for truth in draws.truths])
-    for part, truth in zip(parts, draws.truths, strict=True):
-        yield part.view(members, *truth.target.shape), truth
+        return (x - draws.x).norm() + x.norm()

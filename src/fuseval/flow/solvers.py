@@ -39,16 +39,21 @@ def check_steps(n_steps: object) -> None:
         raise ValueError(f"n_steps is {n_steps!r}; expected a whole number from 1 to {MOST_STEPS:,}.")
 
 
-def schedule(solver: str, n_steps: int, times: Sequence[float] | None, dtype: torch.dtype) -> Schedule:
-    """The model calls of a solve over `times`, or else over `n_steps` equal steps from 0 to 1."""
+def schedule(
+    solver: str, n_steps: int, times: Sequence[float] | None, dtype: torch.dtype, euler_last: bool = False
+) -> Schedule:
+    """The model calls of a solve over `times`, or else over `n_steps` equal steps from 0 to 1.
+
+    With `euler_last` the last step is an Euler step, so that the velocity is never evaluated at the end.
+    """
     if times is None:
         check_steps(n_steps)
     grid = None if times is None else tuple(map(float, times))
-    return _schedule(solver, n_steps, grid, np.float64 if dtype == torch.float64 else np.float32)
+    return _schedule(solver, n_steps, grid, np.float64 if dtype == torch.float64 else np.float32, euler_last)
 
 
 @functools.lru_cache(8)
-def _schedule(solver: str, n_steps: int, times: tuple[float, ...] | None, real: type) -> Schedule:
+def _schedule(solver: str, n_steps: int, times: tuple[float, ...] | None, real: type, euler_last: bool) -> Schedule:
     # In the state's precision, which gives the times that flowpde's models see.
     grid = (
         np.array(times, real) if times is not None else np.arange(n_steps + 1, dtype=real) * (real(1) / real(n_steps))
@@ -58,16 +63,15 @@ def _schedule(solver: str, n_steps: int, times: tuple[float, ...] | None, real: 
     sizes = np.diff(grid)
     if not (len(sizes) and np.isfinite(grid).all() and ((sizes > 0).all() or (sizes < 0).all())):
         raise ValueError(f"times is {times}; expected two or more values that rise or fall throughout.")
-    table = TABLES[solver]
-    nodes = [sum(row) for row in ((0,), *table[:-1])]
+    tables = [TABLES[solver]] * (len(sizes) - 1) + [TABLES["euler" if euler_last else solver]]
     return tuple(
         Stage(
             float(end if node == 1 else start + size * real(node)),
             tuple(float(size) * a for a in row),
             row is table[-1],
         )
-        for start, end, size in zip(grid, grid[1:], sizes, strict=False)
-        for node, row in zip(nodes, table, strict=True)
+        for start, end, size, table in zip(grid, grid[1:], sizes, tables, strict=False)
+        for node, row in zip((0, *map(sum, table[:-1])), table, strict=True)
     )
 
 

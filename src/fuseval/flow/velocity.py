@@ -32,6 +32,7 @@ class VelocityField(nn.Module):
         n_steps: int = 50,
         solver: str = "euler",
         times: Sequence[float] | None = None,
+        euler_last: bool = False,
         **options: Any,
     ) -> Tensor:
         """Integrate from `x_init`, without gradients. `options`, such as `rtol`, go to an adaptive solver."""
@@ -45,8 +46,10 @@ class VelocityField(nn.Module):
             if solver in TABLES:
                 if options:
                     raise TypeError(f"solver {solver!r} takes no options; got {', '.join(options)}. Is it misspelt?")
-                stages = schedule(solver, n_steps, times, x_init.dtype)
+                stages = schedule(solver, n_steps, times, x_init.dtype, euler_last)
                 return integrate(lambda x, number: velocity(x, stages[number].time), x_init, stages)
+            if euler_last:
+                raise ValueError(f"euler_last needs a solver among {', '.join(TABLES)}; got {solver!r}.")
             try:
                 from torchdiffeq import odeint
             except ImportError as error:

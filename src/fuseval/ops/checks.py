@@ -40,13 +40,31 @@ def float64_map(name: str, values: Tensor | None, size: int, beside: Tensor) -> 
     return optional(name, values, (size,), None if beside.is_mps else beside, torch.float64)
 
 
-def ensemble_of(members: Tensor, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Check `(E, B, C, ...)` members against their `(B, C, ...)` target and mask."""
-    target = dense("target", target)
-    members = dense("members", members, beside=target)
+def point_step(fields: Tensor, channels: int) -> int:
+    """The distance in memory between neighbouring points of what `ensemble_of` returned."""
+    return 1 if fields.is_contiguous() else channels
+
+
+def planes(name: str, value: Tensor, axis: int, beside: Tensor | None = None) -> Tensor:
+    """`dense`, for real or complex fields whose channels, on `axis`, may also come last in memory."""
+    dtype = value.dtype if isinstance(value, Tensor) else None
+    if dtype and not value.is_contiguous() and value.dim() > axis and value.stride(axis) == 1:
+        return dense(name, value.movedim(axis, -1), None, beside, dtype).movedim(-1, axis)
+    return dense(name, value, None, beside, dtype)
+
+
+def ensemble_of(
+    members: Tensor, target: Tensor, mask: Tensor | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Check `(E, B, C, ...)` members against their `(B, C, ...)` target and mask, and `(B or 1, 1, ...)` weights."""
+    target = planes("target", target, 1)
+    members = planes("members", members, 2, target)
     if target.dim() < 2 or members.shape[1:] != target.shape or not members.shape[0]:
         raise ValueError(
             f"members have shape {tuple(members.shape)} and the target {tuple(target.shape)}; "
             "expected (E, B, C, ...) with E > 0, and (B, C, ...)."
         )
-    return members, target, optional("mask", mask, target.shape, target, torch.bool)
+    if weights is not None:
+        shape = 1 if weights.shape[:1] == (1,) else len(target), 1, *target.shape[2:]
+        weights = dense("weights", weights, shape, None if target.is_mps else target, torch.float64)
+    return members, target, optional("mask", mask, target.shape, target, torch.bool), weights

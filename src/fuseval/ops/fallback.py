@@ -16,8 +16,8 @@ def float64_home(device: torch.device) -> torch.device:
 
 
 def wide(values: Tensor) -> Tensor:
-    """`values` in float64; on the CPU, if their device has no such type."""
-    return (values.cpu() if values.is_mps else values).double()
+    """`values` in float64 or complex128; on the CPU, if their device has no such type."""
+    return (values.cpu() if values.is_mps else values).to(torch.complex128 if values.is_complex() else torch.float64)
 
 
 def pieces(values: Tensor | None, rows: int, axis: int = 0) -> Iterable[Any]:

@@ -1,10 +1,12 @@
 """Figures of a report. They are made without pyplot, so they need no display and change no global state."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .field_plots import draw_leads, draw_spectra, draw_strip, spectrum_fields
 from .results import Destination, Report, Sweep
 
 try:
@@ -114,23 +116,31 @@ def _errors(report: Report, figure: Any) -> None:
 
 class _Kind(NamedTuple):
     draw: Callable[[Report, Any], None]
-    needs: str  # an attribute of the report
+    needs: Callable[[Report], Any]  # true if the report holds what is drawn
     inches: float  # of height; for fields, per sample
     hint: str
 
 
 _KINDS = {
-    "fields": _Kind(_fields, "fields", 2.3, "whole fields: pass keep_worst=3 to FlowEvaluator"),
-    "parity": _Kind(_parity, "pairs", 3.8, "the pairs: pass keep_pairs=True to AtomisticEvaluator"),
-    "calibration": _Kind(_calibration, "calibration", 3.0, "an ensemble metric, such as 'crps', among the metrics"),
-    "errors": _Kind(_errors, "per_sample", 2.6, "a metric that has a value per sample"),
+    "leads": _Kind(draw_leads, lambda report: "lead" in report.breakdowns, 3.2, "a rollout, or a layout with time"),
+    "strip": _Kind(draw_strip, lambda report: "strip_leads" in report.fields, 5.0, "a rollout with keep_worst=1"),
+    "spectra": _Kind(draw_spectra, spectrum_fields, 3.0, "the spectra: pass spectra=True"),
+    "fields": _Kind(_fields, attrgetter("fields"), 2.3, "whole fields: pass keep_worst=3 to FlowEvaluator"),
+    "parity": _Kind(_parity, attrgetter("pairs"), 3.8, "the pairs: pass keep_pairs=True to AtomisticEvaluator"),
+    "calibration": _Kind(
+        _calibration,
+        lambda report: "rank_histogram" in report.calibration,
+        3.0,
+        "an ensemble metric, such as 'crps', among the metrics",
+    ),
+    "errors": _Kind(_errors, attrgetter("per_sample"), 2.6, "a metric that has a value per sample"),
 }
 
 
 def report_figure(report: Report, kind: str | None, path: Destination) -> Figure:
     if kind is not None and kind not in _KINDS:
         raise ValueError(f"unknown kind of plot {kind!r}; choose from {', '.join(_KINDS)}.")
-    kinds = [name for name, entry in _KINDS.items() if getattr(report, entry.needs) and kind in (None, name)]
+    kinds = [name for name, entry in _KINDS.items() if entry.needs(report) and kind in (None, name)]
     if not kinds:
         raise ValueError(f"this plot needs {_KINDS[kind or 'errors'].hint}.")
     heights = [_KINDS[name].inches * (len(report.fields["index"]) if name == "fields" else 1) for name in kinds]

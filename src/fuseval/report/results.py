@@ -140,7 +140,9 @@ class Report(Tabular):
         return saved(as_csv(rows), path)
 
     def plot(self, path: Destination = None, kind: str | None = None) -> "Figure":
-        """Draw what the report holds, or one `kind`: "fields", "parity", "calibration" or "errors"."""
+        """Draw what the report holds, or one `kind`: "fields", "parity", "calibration", "errors", "leads", "strip" or
+        "spectra".
+        """
         from .plots import report_figure
 
         return report_figure(self, kind, path)

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ from .randomness import RandomStream, rewinder
 from .routes import Route
 from .workers import Workers
 from .workload import B, Outputs, Workload, concatenated
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Pass(Generic[B]):
     def _groups(self, batches: Iterator[B]) -> Iterator[Group[B]]:
         """The loader runs ahead of the model only where a program serves its batches."""
         pending: B | None = None
-        while (batch := pending or self._load(batches)) is not None:
+        while (batch := pending or self.load(batches)) is not None:
             group = self._group_of(batch)
             pending = None
             if group.bound is not None:
@@ -93,7 +95,11 @@ class Pass(Generic[B]):
                     pending = self._fill(group, batches)
             yield group
 
-    def _load(self, batches: Iterator[B]) -> B | None:
+    def is_compiled(self) -> bool:
+        """Whether programs have served all batches so far. Then the model has no state, and their order is free."""
+        return bool(self.routes) and all(route.call is not None for route in self.routes.values())
+
+    def load(self, batches: Iterator[T]) -> T | None:
         with self.timed("loading"), self.loading():
             return next(batches, None)
 

@@ -21,6 +21,8 @@ T = TypeVar("T")
 # Starts a pass over this rank's batches. Returns them, and how many there are if that is known.
 Open = Callable[[Ranks], tuple[Iterable[B], int | None]]
 Results = Iterator[tuple[B, Outputs]]
+# Turns a pass's batches into results. One that feeds results back calls `Pass.map` again for each step.
+Loop = Callable[[Pass[Any], Iterator[Any]], Iterator[Any]]
 
 
 @dataclass
@@ -49,7 +51,9 @@ class Runtime(Options):
 
         return start
 
-    def run(self, workload: Workload[B], start: Open[B], seed: int, score: Callable[[Results[B]], T]) -> list[T]:
+    def run(
+        self, workload: Workload[B], start: Open[B], seed: int, score: Callable[[Any], T], loop: Loop = Pass.map
+    ) -> list[T]:
         """On each rank, call `score` with an iterator over its batches and their results. Returns all its values."""
         ranks = Ranks(self.process_group)
         stream = RandomStream(derived_seed(seed), workload.device)
@@ -57,21 +61,26 @@ class Runtime(Options):
         def share() -> T:
             with isolated_eval(workload.model, workload.device, stream, workload.grad), contextlib.ExitStack() as stack:
                 one, batches = self._begin(stack, workload, start, seed, ranks)
-                value = score(one.map(stack.enter_context(self._bar(batches, one.count))))
+                value = score(loop(one, stack.enter_context(self._bar(batches, one.count))))
                 self._end(one)
                 return value
 
         return ranks.gather(share, workload.device)
 
     def iterate(
-        self, workload: Workload[B], start: Open[B], seed: int, convert: Callable[[Results[B]], Iterator[T]]
+        self,
+        workload: Workload[B],
+        start: Open[B],
+        seed: int,
+        convert: Callable[[Any], Iterator[T]],
+        loop: Loop = Pass.map,
     ) -> Iterator[T]:
         """As `run`, for a generator on every rank alike. Between its items, the model is the caller's."""
         stream = RandomStream(derived_seed(seed), workload.device)
         with contextlib.ExitStack() as stack:
             with isolated_eval(workload.model, workload.device, stream, workload.grad):
                 one, batches = self._begin(stack, workload, start, seed, Ranks(), pauses=True)
-            items = convert(one.map(batches))
+            items = convert(loop(one, batches))
             while True:
                 with isolated_eval(workload.model, workload.device, stream, workload.grad):
                     one.resume()

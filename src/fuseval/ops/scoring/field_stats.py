@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..checks import ensemble_of, float64_map
+from ..checks import ensemble_of, float64_map, point_step
 from ..dispatch import Op, cpu_kernels, ramp
 from ..fallback import CACHED, pieces, wide
 
 
 class FieldStats(NamedTuple):
-    """The columns of `field_stats`. `e` is the members' mean minus the target `y`; sums run over points."""
+    """The columns of `field_stats`. `e` is the members' mean minus the target `y`; sums run over points.
 
-    points: Any  # how many are scored
+    With weights, each term of a sum is multiplied by its point's, and a difference by that of the point it starts at.
+    """
+
+    points: Any  # Σ 1 over those that are scored
     squared: Any  # Σ e²
     absolute: Any  # Σ |e|
     maximum: Any  # max |e|
@@ -36,8 +39,12 @@ def field_stats(
     shift: Tensor | None = None,
     mask: Tensor | None = None,
     axes: int = 0,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """Return `FieldStats` per sample and channel, `(B, C, 9 + 2 * axes)` in float64 and physical units.
+
+    Fields whose channels come last in memory are read as they lie. Complex ones give a complex table, in which only
+    the target's mean has an imaginary part.
 
     Args:
         members: `(E, B, C, *grid)`.
@@ -45,23 +52,26 @@ def field_stats(
         scale, shift: `(C,)` float64; a physical value is `x * scale + shift`.
         mask: boolean, of the target's shape; only the points that are True are read.
         axes: how many trailing axes, at most 3, to take differences along.
+        weights: `(B or 1, 1, *grid)` float64, positive wherever a point is scored.
     """
-    members, target, mask = ensemble_of(members, target, mask)
+    members, target, mask, weights = ensemble_of(members, target, mask, weights)
     samples, channels, *grid = target.shape
     if not 0 <= axes <= min(len(grid), 3):
         raise ValueError(f"derivatives need a grid of up to 3 axes; got {axes} for shape {tuple(target.shape)}.")
     maps = float64_map("scale", scale, channels, target), float64_map("shift", shift, channels, target)
     if not target.numel():
         return wide(target.new_zeros(samples, channels, FIXED_COLUMNS + 2 * axes))
-    return _OP.pick(members, target)(members, target, mask, *maps, grid[len(grid) - axes :])
+    return _OP.pick(members, target)(members, target, mask, weights, *maps, grid[len(grid) - axes :])
 
 
 def _torch(
-    members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor | None, shift: Tensor | None, axes: list[int]
-) -> Tensor:
+    members: Tensor, target: Tensor, mask: Tensor | None, weights: Tensor | None,
+    scale: Tensor | None, shift: Tensor | None, axes: list[int],
+) -> Tensor:  # fmt: skip
     rows = max(1, (CACHED if target.is_cpu else 1 << 24) * len(target) // members.numel())
     if rows < len(target):
-        parts = zip(pieces(members, rows, 1), pieces(target, rows), pieces(mask, rows), strict=False)
+        each = None if weights is None else weights.expand(len(target), *weights.shape[1:])
+        parts = zip(pieces(members, rows, 1), *(pieces(v, rows) for v in (target, mask, each)), strict=False)
         return torch.cat([_torch(*part, scale, shift, axes) for part in parts])
 
     shape = (*target.shape[:2], -1)
@@ -70,7 +80,7 @@ def _torch(
     e, variance = gaps[0], None
     if len(members) > 1:
         e = gaps.mean(0)
-        variance = gaps.sub_(e).square_().sum(0).div_(len(members) - 1)
+        variance = gaps.sub_(e).abs().square_().sum(0).div_(len(members) - 1)
     if scale is not None:
         e, y = e.mul_(scale[:, None]), y * scale[:, None]
         variance = None if variance is None else variance.mul_(scale[:, None].square())
@@ -79,39 +89,49 @@ def _torch(
     def scored(values: Tensor, where: Tensor | None = keep) -> Tensor:
         return values if where is None else values.where(where, 0)
 
-    def squares(values: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(values.flatten(2), dim=2).square()
+    weight = None if weights is None else weights.reshape(len(weights), 1, -1)
 
-    points = torch.full_like(y[..., 0], y.shape[2]) if keep is None else keep.sum(2).double()
+    def total(values: Tensor) -> Tensor:
+        return (values if weight is None else values * weight).sum(2)
+
+    def squares(values: Tensor, weight: Tensor | None = weight) -> Tensor:
+        return torch.linalg.vector_norm((values if weight is None else values * weight.sqrt()).flatten(2), dim=2) ** 2
+
     size, physical = scored(e).abs(), scored(y if shift is None else y + shift[:, None])
-    mean = physical.sum(2) / points.clamp(min=1)
-    columns = [points, squares(size), size.sum(2), size.amax(2), mean]
-    columns += [squares(scored(physical - mean[..., None])), physical.abs().sum(2)]
+    points = total(size.new_ones(()).expand_as(size) if keep is None else keep.double())
+    mean = total(physical) / points.where(points > 0, 1)
+    columns = [points, squares(size), total(size), size.amax(2), mean]
+    columns += [squares(scored(physical - mean[..., None])), total(physical.abs())]
     if variance is None:
         columns += [torch.zeros_like(mean)] * 2
     else:
-        columns += [scored(variance).sqrt().sum(2), scored(variance).sum(2)]
+        columns += [total(scored(variance).sqrt()), total(scored(variance))]
     for axis in range(-len(axes), 0):
         both = None if keep is None else keep.view(*shape, *axes)
         if both is not None:
             both = both.narrow(axis, 1, axes[axis] - 1) & both.narrow(axis, 0, axes[axis] - 1)
-        columns += [squares(scored(values.view(*shape, *axes).diff(dim=axis), both)) for values in (e, y)]
+        first = None if weight is None else weight.unflatten(2, (-1, *axes)).narrow(axis, 0, axes[axis] - 1)
+        columns += [squares(scored(values.view(*shape, *axes).diff(dim=axis), both), first) for values in (e, y)]
     return torch.stack(columns, 2)
 
 
 def _cpu(
-    members: Tensor, target: Tensor, mask: Tensor | None, scale: Tensor | None, shift: Tensor | None, axes: list[int]
-) -> Tensor:
+    members: Tensor, target: Tensor, mask: Tensor | None, weights: Tensor | None,
+    scale: Tensor | None, shift: Tensor | None, axes: list[int],
+) -> Tensor:  # fmt: skip
     samples, channels, *grid = target.shape
     out = target.new_empty((samples, channels, FIXED_COLUMNS + 2 * len(axes)), dtype=torch.float64)
-    sizes = members.shape[0], samples * channels, channels, math.prod(grid)
-    cpu_kernels().field_stats(out, members, target, mask, scale, shift, *sizes, axes)
+    sizes = members.shape[0], samples, channels, math.prod(grid), 1 if weights is None else len(weights)
+    steps = point_step(members, channels), point_step(target, channels)
+    cpu_kernels().field_stats(out, members, target, mask, weights, scale, shift, *sizes, steps, axes)
     return out
 
 
 def _example(device: torch.device) -> tuple[Any, ...]:
-    target = ramp(device, 2, 2, 5, 7)
-    return ramp(device, 3, 2, 2, 5, 7), target, target > -0.9, *ramp(device, 2, 2).double(), [5, 7]
+    target = ramp(device, 2, 5, 7, 2).movedim(-1, 1)
+    mask = (target > -0.9).contiguous()
+    weights = ramp(device, 2, 1, 5, 7).double() + 2
+    return ramp(device, 3, 2, 2, 5, 7), target, mask, weights, *ramp(device, 2, 2).double(), [5, 7]
 
 
 _OP = Op("field_stats", _torch, _cpu, _example)

@@ -16,6 +16,21 @@ def read(pointers, inside):
 
 
 @triton.jit
+def located(plane, point, points, step):
+    """The offsets of a plane's points, which are `step` apart: 1, or the number of channels if these come last."""
+    return (plane // step * points + point) * step + plane % step
+
+
+@triton.jit
+def weights_at(weights, rows, sample, point, points, inside):
+    """In float64; 0 outside. There is a row of weights for each sample, or one for all."""
+    weight = inside.to(tl.float64)
+    if weights is not None:
+        weight = tl.load(weights + sample % rows * points + point, mask=inside, other=0.0)
+    return weight
+
+
+@triton.jit
 def scored(mask, at, inside):
     """Which of the points `at` exist and are not masked out."""
     if mask is not None:
@@ -30,11 +45,11 @@ def unit_of(size):
 
 
 @triton.jit
-def norms(values, axis: tl.constexpr):
-    """Σ|v|, Σv² and max|v| along an axis, in float64. The sums show NaN; the maximum skips it."""
+def norms(values, weight, axis: tl.constexpr):
+    """Σw|v|, Σwv² and max|v| along an axis, in float64. The sums show NaN; the maximum skips it."""
     size = tl.abs(values)
     top = tl.max(size, axis)
     unit = unit_of(top)
     size = size * tl.expand_dims(1 / unit, axis)
     unit = unit.to(tl.float64)
-    return tl.sum(size, axis) * unit, tl.sum(size * size, axis) * unit * unit, top.to(tl.float64)
+    return tl.sum(weight * size, axis) * unit, tl.sum(weight * size * size, axis) * unit * unit, top.to(tl.float64)

@@ -1,0 +1,1 @@
+"""Validation of deterministic surrogates."""

@@ -1,0 +1,1 @@
+"""Validation over many time steps."""
