@@ -73,7 +73,8 @@ sanitize: $(READY)
 
 # MACE pins an old e3nn, and torchcfm's torchvision needs a torch to match, so each set has an environment.
 PACKAGES_mace := torch==2.13.0 mace-torch==0.3.17
-PACKAGES_e3nn := torch==2.14.1 sevenn==0.13.0 nequip==0.19.1 neuraloperator==2.0.0 torchcfm==1.0.7
+PACKAGES_e3nn := torch==2.14.1 sevenn==0.13.0 nequip==0.19.1 neuraloperator==2.0.0 torchcfm==1.0.7 \
+	the_well==1.2.0 wandb==0.32.0 diffusers==0.44.0 flow_matching==1.0.10
 
 .venv-%/.installed:
 	$(PYTHON) -m venv .venv-$*

@@ -53,7 +53,8 @@ class Accumulator:
         self.time = truth.layout.time
         self.worst.add(members, truth)
         if self.keeps_spectra:
-            self.spectra = added(self.spectra, power_spectra(*self.scorer.physical(members, truth), truth.mask))
+            parts = len(self.scorer.channels.parts) or 1
+            self.spectra = added(self.spectra, power_spectra(*self.scorer.physical(members, truth), truth.mask, parts))
 
     def close(self) -> Share:
         """This rank's share of the pass, on the host."""

@@ -20,17 +20,17 @@ def band_sums(error: Tensor, axes: int, edges: tuple[float, ...]) -> Tensor:
     return (power.reshape(*error.shape[:2], -1, len(weights)) @ weights).sum(2)
 
 
-def power_spectra(members: Tensor, target: Tensor, mask: Tensor | None) -> Tensor:
+def power_spectra(members: Tensor, target: Tensor, mask: Tensor | None, parts: int) -> Tensor:
     """`(3, C, wavenumbers)`: the members' mean power and the target's, summed over samples, and how many those are.
 
     A shell holds the modes whose wavenumber rounds to its number, so a field's shells add up to its mean square.
-    A sample whose prediction is not finite is left out of all three.
+    A sample whose prediction is not finite is left out of all three. A flat target is a line for each of its `parts`.
     """
     fields = torch.cat([members, target[None]]).to(
         torch.promote_types(torch.result_type(members, target), torch.float32)
     )
     fields = fields if mask is None else fields.where(mask, 0)
-    fields = fields if target.dim() > 2 else fields.reshape(len(fields), len(target), 1, -1)
+    fields = fields if target.dim() > 2 else fields.reshape(len(fields), len(target), parts, -1)
     grid = fields.shape[3:]
     power = _power(fields, len(grid)).flatten(3)
     finite = power.sum((0, 2, 3)).isfinite()
