@@ -1,7 +1,7 @@
 """Fast, exact validation of flow-matching PDE surrogates and interatomic potentials."""
 
 from .atomistic.collect import collect_predictions
-from .atomistic.conventions import Convention
+from .atomistic.conventions import Convention, register_target
 from .atomistic.e0 import build_e0_lookup, fit_atomic_energies
 from .atomistic.evaluator import AtomisticEvaluator
 from .atomistic.metrics import available_metrics, get_metric, register_metric, score
@@ -29,6 +29,7 @@ __all__ = [
     "get_metric",
     "prediction_pairs",
     "register_metric",
+    "register_target",
     "score",
     "score_ensemble",
     "score_fields",

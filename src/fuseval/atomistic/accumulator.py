@@ -1,6 +1,6 @@
 """Gathers the sums, and where asked the pairs, of a pass."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +16,7 @@ from .batches import counts_of, numbers_of, owner_of
 from .conventions import TARGETS
 from .e0 import require_e0
 from .elements import SYMBOLS
+from .losses import Loss, loss_values
 from .metrics import OF_VECTORS, NamedMetric, formula_name
 from .pairs import Pair, paired
 from .structures import Origin, Structures
@@ -32,6 +33,8 @@ class Accumulator:
     pairs: Collection[str]  # the targets whose pairs are kept
     vectors: Collection[str] = ()  # those that are also compared as vectors
     compositions: bool = False
+    loss: Loss | None = None
+    watch: Callable[[Pair], None] | None = None  # sees each batch's pairs
     columns: ColumnBuffer = field(default_factory=ColumnBuffer)
     origins: list[Origin] = field(default_factory=list)
     found: dict[str, list[tuple[bool, int]]] = field(default_factory=dict)  # whether the next so many were paired
@@ -57,9 +60,13 @@ class Accumulator:
         fields, convention, add = structures.fields, structures.convention, self.columns.add
         counts, owner, numbers = (read(fields, convention) for read in (counts_of, owner_of, numbers_of))
         assert counts is not None and owner is not None
-        found = {pair.target: pair for pair in paired(outputs, fields, convention, self.table, self.per_atom)}
         add("atoms", counts.clone())
-        self.origins += structures.origins
+        self.origins += [origin._replace(batch=None) for origin in structures.origins]
+        if self.loss is not None:
+            for values in loss_values(self.loss, structures, outputs):
+                add("loss", values)
+            outputs = {name: value for name, value in outputs.items() if name in self.targets}
+        found = {pair.target: pair for pair in paired(outputs, fields, convention, self.table, self.per_atom)}
         if self.compositions:
             if numbers is None:
                 raise KeyError(f"fit_residual needs atomic numbers; the batch has {', '.join(map(repr, fields))}.")
@@ -69,6 +76,8 @@ class Accumulator:
             self.found.setdefault(target, []).append((pair is not None, counts.shape[0]))
             if pair is None:
                 continue
+            if self.watch is not None:
+                self.watch(pair)
             if pair.missing is not None:
                 require_e0(pair.missing) if pair.missing.is_cpu else add("missing", pair.missing)
             if target in self.pairs:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .conventions import Convention, find
+from .conventions import Convention, convention_of, find
 
 # Fields that we derive for ourselves start with this; the model never sees them.
 OURS = "@"
@@ -29,7 +29,8 @@ def fields_of(batch: Any) -> dict[str, Any]:
         entries = {entry.name: getattr(batch, entry.name) for entry in dataclasses.fields(batch)}
     else:
         raise TypeError(
-            f"a batch is a {type(batch).__name__}; expected a dict of tensors, or a framework's batch object."
+            f"a batch is a {type(batch).__name__}; expected a dict of tensors, or a framework's batch object. "
+            "For any other, pass a Convention with unpack=."
         )
     return {name: value for name, value in entries.items() if value is not None}
 
@@ -88,6 +89,23 @@ def complete(fields: dict[str, Any], convention: Convention, model: Any = None) 
         counts = fields[OURS + "counts"] = _counted(fields, convention, owner, device)
     if owner is None:
         fields[OURS + "owner"] = torch.repeat_interleave(counts)
+
+
+def _marks(batch: Any) -> Mapping[str, Any]:
+    """What a convention is recognised by."""
+    if type(batch) not in (tuple, list) or not batch:
+        return fields_of(batch)
+    first = batch[0]
+    return {type(first[0]).__name__: first} if isinstance(first, list) and first else fields_of(first)
+
+
+def read_batch(batch: Any, given: Convention | str | None, model: Any = None) -> tuple[Any, dict[str, Any], Convention]:
+    """The batch as the model is called with it, its fields, completed, and its convention."""
+    convention = convention_of(given, {} if given else _marks(batch))
+    batch = batch if convention.unpack is None else convention.unpack(batch, model)
+    fields = fields_of(batch)
+    complete(fields, convention, model)
+    return batch, fields, convention
 
 
 def _counted(

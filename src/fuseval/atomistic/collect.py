@@ -9,7 +9,7 @@ from torch import Tensor
 from ..runtime.runtime import Runtime
 from .accumulator import Accumulator
 from .conventions import Convention, target_list
-from .e0 import e0_table
+from .fitting import reference_energies
 from .pairs import scored
 from .prediction import Prediction
 from .traversal import traverse
@@ -38,7 +38,7 @@ def collect_predictions(
     """
     targets = target_list(targets)
     runtime = Runtime(tune, compile, precision, graphs, process_group, progress)
-    table = e0_table(atomic_energies, loader)
+    table = reference_energies(atomic_energies, model, loader, convention)
     accumulator = Accumulator(targets, table, energy_per_atom, sums=False, pairs=targets)
     totals = traverse(runtime, Prediction(model, device, targets, recurring=False), loader, convention, accumulator)
     return {target: scored(*pairs) for target in targets if (pairs := totals.pairs(target))}

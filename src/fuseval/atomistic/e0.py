@@ -2,8 +2,8 @@
 
 import ast
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from .elements import SYMBOLS, atomic_number, element_name
+from .model_energies import energies_of, heads_of
 
 FITTED = "average", "mean"  # the ways to ask for a fit
 
@@ -26,7 +27,7 @@ def build_e0_lookup(atomic_energies: Any, species: Any = None, dataset: Any = No
     """
     if atomic_energies is None:
         return None
-    if isinstance(atomic_energies, str) and atomic_energies.lower() in FITTED:
+    if asks_for_a_fit(atomic_energies):
         if dataset is None:
             raise ValueError(
                 f"atomic_energies={atomic_energies!r} needs a dataset to fit: see build_e0_lookup's dataset=."
@@ -96,16 +97,31 @@ def compositions(numbers: np.ndarray, counts: np.ndarray) -> tuple[list[int], np
     return np.flatnonzero(present).tolist(), np.bincount(cells, minlength=len(counts) * width).reshape(-1, width)
 
 
-def e0_table(atomic_energies: Any, loader: Any = None) -> Tensor | None:
-    """A table as it is given, or one built from any spelling that needs no `species`."""
+def asks_for_a_fit(atomic_energies: Any) -> bool:
+    return isinstance(atomic_energies, str) and atomic_energies.lower() in FITTED
+
+
+def _by_head(tables: Mapping[str, Any], heads: Sequence[str]) -> Tensor:
+    if unknown := [name for name in tables if name not in heads]:
+        raise ValueError(
+            f"atomic_energies names the head {unknown[0]!r}; the model's `heads` are {', '.join(heads) or 'not named'}."
+        )
+    return torch.stack([cast(Tensor, build_e0_lookup(tables.get(head, {}))) for head in heads])
+
+
+def e0_table(atomic_energies: Any, model: Any = None) -> Tensor | None:
+    """A table as it is given, or one built from any spelling that needs no data. It may have a row for each head."""
+    if isinstance(atomic_energies, str) and atomic_energies == "model":
+        return energies_of(model)
+    if isinstance(atomic_energies, Mapping) and any(isinstance(value, Mapping) for value in atomic_energies.values()):
+        return _by_head(atomic_energies, heads_of(model))
     if not isinstance(atomic_energies, Tensor):
-        dataset = getattr(loader, "dataset", None) if isinstance(atomic_energies, str) else None
-        return build_e0_lookup(atomic_energies, dataset=dataset)
+        return build_e0_lookup(atomic_energies)
     if atomic_energies.dim() != 1:
         raise ValueError(
             f"atomic_energies has shape {tuple(atomic_energies.shape)}; expected a table by atomic number."
         )
-    return atomic_energies.detach().double()
+    return atomic_energies.detach().double().contiguous()
 
 
 def require_e0(missing: Tensor) -> None:

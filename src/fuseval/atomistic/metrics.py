@@ -122,10 +122,14 @@ class NamedMetric(NamedTuple):
         return float(result)
 
 
+def is_built_in(metric: NamedMetric) -> bool:
+    return metric.function is _BUILT_IN.get(metric.name.lower())
+
+
 def formula_name(metric: NamedMetric) -> str | None:
     """The metric's key in `FORMULAS`; None if it needs all the pairs."""
     key = metric.name.lower()
-    return key if key in FORMULAS and metric.function is _BUILT_IN[key] else None
+    return key if key in FORMULAS and is_built_in(metric) else None
 
 
 def is_by_target(metrics: Any, targets: Collection[str] = ()) -> bool:

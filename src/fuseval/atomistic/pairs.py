@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..ops import atomization
 from ..ops.fallback import float64_home
-from .batches import OURS, as_tensor, complete, counts_of, fields_of, numbers_of, owner_of
-from .conventions import TARGETS, Convention, convention_of, find, target_list
+from .batches import OURS, as_tensor, counts_of, fields_of, numbers_of, owner_of, read_batch
+from .conventions import TARGETS, Convention, find, target_list
 from .e0 import e0_table, require_e0
 
 
@@ -47,7 +47,7 @@ def _rows(what: str, value: Tensor, target: str, rows: int, convention: Conventi
     """`value` as `(rows, width)`, with a stress in nine components and ASE's sign. Nothing is broadcast."""
     value = value.detach() if value.requires_grad else value
     width, shape = TARGETS[target].width, value.shape
-    voigt = width == 9 and value.numel() == 6 * rows > 0
+    voigt = width == 9 and not TARGETS[target].per_atom and value.numel() == 6 * rows > 0
     stacked = len(shape) < 2 or shape[0] == rows or (width == 9 and shape == (3 * rows, 3))
     if not (stacked and (voigt or value.numel() == rows * width)):
         unit = "atoms" if TARGETS[target].per_atom else "structures"
@@ -102,28 +102,43 @@ def predictions(
     return {target: value for target, value in found.items() if value is not None}
 
 
-def _keep(fields: Mapping[str, Any], convention: Convention, label: str) -> Tensor | None:
-    """The rows that no mask or zero weight rules out."""
+def _masked(
+    fields: Mapping[str, Any], convention: Convention, target: str, label: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """The label with NaN for the components that a mask or a zero weight rules out, and the rows that none does."""
+    if target == "virials" and convention.labels.get(target, target) not in fields:
+        target = "stress"
+    per_atom, width, _ = TARGETS[target]
+    counts = counts_of(fields, convention)
+    owner = owner_of(fields, convention)
+    atom_keys = convention.atom_weights.get(target, ()) if per_atom else ()
+    keep = None
+    for key in (*convention.weights_of(target), *atom_keys):
+        if (weight := fields.get(key, fields.get(OURS + key))) is None:
+            continue
+        of_atoms = key in atom_keys
+        by_structure = of_atoms and isinstance(weight, list | tuple) and len(weight) != owner.shape[0]
+        weight = _beside(counts, key, weight, 1 if by_structure else None)
+        rows = weight.shape[:1].numel()
+        of_atoms |= per_atom and key.endswith("_mask") and rows == owner.shape[0] and rows != counts.shape[0]
+        expected = (owner if of_atoms else counts).shape[0]
+        if rows != expected:
+            raise ValueError(f"{key} has shape {tuple(weight.shape)}; expected {expected} rows.")
+        some = (weight != 0).reshape(rows, weight.shape[1:].numel())
+        some = some[owner] if per_atom and not of_atoms else some
+        if width > 1 and some.shape[1] == width:
+            label = label.where(some, torch.nan)
+        else:
+            keep = some.any(1) if keep is None else keep & some.any(1)
+    return label, keep
 
-    def nonzero(keys: Sequence[str], index: Tensor, keep: Tensor | None, per_atom: bool) -> Tensor | None:
-        rows = index.shape[0]
-        for key in keys:
-            if (weight := fields.get(key, fields.get(OURS + key))) is not None:
-                by_structure = per_atom and isinstance(weight, list | tuple) and len(weight) != rows
-                weight = _beside(index, key, weight, 1 if by_structure else None)
-                if weight.shape[:1].numel() != rows:
-                    raise ValueError(f"{key} has shape {tuple(weight.shape)}; expected {rows} rows.")
-                some = weight != 0 if weight.dim() == 1 else (weight != 0).reshape(rows, -1).any(1)
-                keep = some if keep is None else keep & some
-        return keep
 
-    if label == "virials" and convention.labels.get(label, label) not in fields:
-        label = "stress"
-    keep = nonzero(convention.weights.get(label, ()), counts_of(fields, convention), None, False)
-    if TARGETS[label].per_atom:
-        owner = owner_of(fields, convention)
-        keep = nonzero(convention.atom_weights.get(label, ()), owner, None if keep is None else keep[owner], True)
-    return keep
+def _by_head(fields: Mapping[str, Any], convention: Convention, numbers: Tensor, table: Tensor) -> Tensor:
+    """Each atom's place in a flattened table that has a row for each head."""
+    if convention.head not in fields:
+        raise KeyError(f"atomic_energies is by head, but the batch has no {convention.head!r}.")
+    heads = _beside(numbers, convention.head, fields[convention.head]).reshape(-1).long()
+    return numbers.clamp(0, table.shape[1] - 1) + table.shape[1] * heads[owner_of(fields, convention)]
 
 
 def paired(
@@ -138,17 +153,23 @@ def paired(
         label = _read("reference", fields, convention.labels, TARGETS[target].label, fields, convention)
         if label is None:
             continue
-        keep = _keep(fields, convention, TARGETS[target].label)
+        label, keep = _masked(fields, convention, TARGETS[target].label, label)
         if target != "energy":
             yield Pair(target, prediction, label, keep)
             continue
         numbers = numbers_of(fields, convention)
         if table is not None and numbers is None:
             raise KeyError(f"atomic_energies needs atomic numbers; the batch has {', '.join(map(repr, fields))}.")
+        if table is not None and numbers is not None and table.dim() == 2:
+            numbers = _by_head(fields, convention, numbers, table)
+        energies = None if table is None else table.view(-1)
         atoms = counts_of(fields, convention), numbers, owner_of(fields, convention)
-        prediction, label, missing = atomization(prediction.view(-1), label.view(-1), *atoms, table, per_atom).unbind()
+        prediction, label, missing = atomization(
+            prediction.view(-1), label.view(-1), *atoms, energies, per_atom
+        ).unbind()
         keep = keep if keep is None else keep.to(label.device)
         if table is not None:
+            missing = missing % table.shape[1] if table.dim() == 2 else missing
             # A structure that is not scored needs no E0; the zero carries a NaN label over.
             missing = (missing if keep is None else missing.where(keep, torch.nan)).add(label, alpha=0)
         yield Pair(target, prediction[:, None], label[:, None], keep, None if table is None else missing)
@@ -164,9 +185,8 @@ def prediction_pairs(
     convention: Convention | str | None = None,
 ) -> dict[str, tuple[Tensor, Tensor]]:
     """The scored `(prediction, label)` pairs of one batch, flat and on its device: a step of `collect_predictions`."""
-    fields, table = fields_of(data), e0_table(atomic_energies)
-    rule = convention_of(convention, fields)
-    complete(fields, rule)
+    _, fields, rule = read_batch(data, convention)
+    table = e0_table(atomic_energies)
     wanted = target_list(targets)
     predicted, pairs = predictions(out, fields, rule, [target for target in TARGETS if target in wanted]), {}
     if table is not None and "energy" in predicted:

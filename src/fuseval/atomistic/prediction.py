@@ -24,6 +24,7 @@ from .tracing import for_tracing, recount, rows_of
 # The two pieces that are traced first: their structures, and the edges of each. The ratios of their sizes all differ.
 _CROPS = (slice(0, 2), 3), (slice(2, 5), 7)
 _TRIAL_EDGES = 1000  # in the structures that are timed
+RAW = OURS + "raw/"
 
 
 class Prediction:
@@ -36,14 +37,18 @@ class Prediction:
     most_batches: int | None = None
     schedule: Any = None
 
-    def __init__(self, model: Any, device: torch.device | str | None, targets: Sequence[str], recurring: bool) -> None:
+    def __init__(
+        self, model: Any, device: torch.device | str | None, targets: Sequence[str], recurring: bool, raw: bool = False
+    ) -> None:
+        """With `raw`, the outputs also hold each target as the model gave it, under `RAW + target`."""
         own, self.dtype = placement(model)
         self.device = torch.empty(0, device=device or own or "cpu").device  # "cuda" gets its index
         self.model = self.network = model
         self.owner = unwrap(model)
         self.targets = targets
         self.recurring = recurring
-        self.key: Any = tuple(targets)
+        self.raw = raw
+        self.key: Any = tuple(targets), raw
 
     def roots(self, like: Structures) -> Sequence[Any]:
         return [self.model, like.convention.call]
@@ -52,7 +57,7 @@ class Prediction:
         # Models write into their batch, so each call gets its own; the labels are read from the original.
         fields = structures.fields
         call = structures.convention.call
-        own = {n: v.clone() if isinstance(v, Tensor) else v for n, v in fields.items() if not n.startswith(OURS)}
+        own = structures.own_fields()
         batch = rebuilt(structures.template, own)
         if structures.regrouped:
             recount(batch, structures.size[0])
@@ -63,9 +68,11 @@ class Prediction:
             entries = fields_of(out)
             echoes = sum(value is own.get(name) for name, value in entries.items() if id(value) not in given)
             out = {name: value for name, value in entries.items() if not (echoes and id(value) in given)}
-        return {
-            name: value.clone() for name, value in predictions(out, fields, structures.convention, self.targets).items()
-        }
+        outputs = predictions(out, fields, structures.convention, self.targets)
+        if self.raw:
+            raw = {target: out.get(structures.convention.outputs.get(target, target)) for target in outputs}
+            outputs |= {RAW + target: value.detach() for target, value in raw.items() if isinstance(value, Tensor)}
+        return {name: value.clone() for name, value in outputs.items()}
 
     def function(self, like: Structures) -> tuple[Function, Sequence[Input]]:
         def predict(*tensors: Tensor) -> tuple[list[Tensor], tuple[str, ...]]:
@@ -115,7 +122,8 @@ class Prediction:
         def scale(names: Sequence[str], position: int, magnitude: float) -> float:
             # The forces in a perfect crystal are rounding errors. Most of a large energy is a constant, which
             # earns it a few roundings and no more.
-            return max(0.1, min(magnitude, 20 + 0.015 * magnitude) if names[position] == "energy" else magnitude)
+            is_energy = names[position].removeprefix(RAW) == "energy"
+            return max(0.1, min(magnitude, 20 + 0.015 * magnitude) if is_energy else magnitude)
 
         return scale
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .batches import OURS, counts_of, owner_of
-from .conventions import Convention, find
+from .conventions import TARGETS, Convention, find
 
 CONSTANTS = (bool, int, float, str, torch.dtype, torch.device)
 FROM_ATOMS = {
@@ -35,6 +35,8 @@ def shape_of(fields: dict[str, Any], convention: Convention) -> Shape | str:
     owner, pairs = owner_of(fields, convention), fields.get(convention.edges)
     if not owner.is_cpu:
         return "the loader's batches are not on the CPU"
+    if not convention.geometry:
+        return "the convention names no geometry to cut the batch by"
     if not find(fields, tuple(convention.geometry)):
         return f"the batch has no positions under {' or '.join(map(repr, convention.geometry))}"
     atoms, owners = counts_of(fields, convention).numpy().copy(), owner.numpy()
@@ -80,6 +82,8 @@ def _known_kinds(c: Convention) -> dict[str, str]:
     named = {
         "structure": [
             *c.per_structure,
+            c.head,
+            *(f"{name}_mask" for name in TARGETS),
             *(prefix + key for keys in c.weights.values() for key in keys for prefix in ("", OURS)),
         ],
         "atom": [*c.per_atom, OURS + "numbers"],

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.loading import delivered
-from .batches import counts_of, owner_of
+from .batches import OURS, counts_of, owner_of, rebuilt
 from .conventions import Convention
 from .shapes import CONSTANTS, FROM_ATOMS, Shape, shape_of
 
@@ -21,6 +21,7 @@ class Origin(NamedTuple):
     size: int
     indices: Sequence[int] | None
     groups: Any  # a label per structure, or None
+    batch: Any = None  # for a loss: a function that returns a copy of it, on the model's device
 
 
 class Structures:
@@ -94,6 +95,15 @@ class Structures:
     @functools.cached_property
     def tensor_names(self) -> list[str]:
         return [name for name, value in self.fields.items() if isinstance(value, Tensor)]
+
+    def own_fields(self) -> dict[str, Any]:
+        """Copies of those that the loader gave."""
+        fields = {name: value for name, value in self.fields.items() if not name.startswith(OURS)}
+        return {name: value.clone() if isinstance(value, Tensor) else value for name, value in fields.items()}
+
+    def own_batch(self) -> Any:
+        """A copy of the loader's batch."""
+        return rebuilt(self.template, self.own_fields())
 
     def calls(self) -> Sequence["Structures"]:
         return [self]

@@ -17,6 +17,7 @@ from .e0 import compositions
 from .elements import SYMBOLS
 from .metrics import FORMULAS, NamedMetric, formula_name
 from .pairs import scored
+from .units import Units, units_of
 
 
 def _constant(value: float, _: np.ndarray) -> float:
@@ -31,9 +32,11 @@ def summarise(
     per_atom: bool,
     fit_residual: bool,
     keep_pairs: bool,
+    units: Units = None,
 ) -> Report:
     report = Report({}, {}, totals.indices())
     report.captions = {"energy": "energy per atom"} if per_atom else {}
+    report.units = units_of(units, metrics, per_atom)
     members = _members(groups, totals, report.indices)
     by_group: dict[str, dict[str, float]] = {name: {} for name in members}
     by_element: dict[int, dict[str, float]] = {}
@@ -55,6 +58,8 @@ def summarise(
         flat = pairs and scored(*pairs)
         if flat and keep_pairs:
             report.pairs[target] = flat[0].double().numpy(), flat[1].double().numpy()
+            if members:
+                report.pair_groups[target] = _runs(members, stats.components)
         present = {group: where for group, where in members.items() if stats.components[where].any()}
         elements = totals.columns.get(f"{target}/elements")
         each = None if elements is None else ErrorStats(*merged(elements).numpy().T)
@@ -77,6 +82,12 @@ def summarise(
                     by_group[group][key] = metric.value(flat[0][picks], flat[1][picks])
             report.measures[key], report.metrics[key] = measure, measure.value()
 
+    if "loss" in totals.columns:
+        losses = totals.columns["loss"].double().numpy()[totals.order]
+        report.metrics["loss"] = float(losses.mean())
+        # A batch's loss says nothing of its structures one by one.
+        constant = functools.partial(_constant, report.metrics["loss"])
+        report.measures["loss"] = Measure(constant, [np.ones_like(losses)], False)
     report.metrics |= {f"{group}/{key}": value for group, values in by_group.items() for key, value in values.items()}
     parts = {"group": by_group, "element": {SYMBOLS[z]: by_element[z] for z in sorted(by_element)}}
     report.breakdowns = {kind: part for kind, part in parts.items() if part}
@@ -99,6 +110,12 @@ def _members(groups: Any, totals: Totals, indices: np.ndarray) -> dict[str, np.n
         if label is not None:
             members.setdefault(str(label), []).append(position)
     return {name: np.array(members[name]) for name in sorted(members)}
+
+
+def _runs(members: Mapping[str, np.ndarray], components: np.ndarray) -> list[tuple[str | None, int]]:
+    """The group of each structure that has pairs, and how many it has."""
+    names = {position: name for name, positions in members.items() for position in positions.tolist()}
+    return [(names.get(position), int(count)) for position, count in enumerate(components.tolist()) if count]
 
 
 def _spans(lengths: np.ndarray, chosen: np.ndarray) -> np.ndarray:

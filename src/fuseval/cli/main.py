@@ -3,7 +3,7 @@
 import argparse
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .. import __version__
 from ..atomistic.conventions import MECHANICAL
@@ -25,36 +25,60 @@ def parser() -> argparse.ArgumentParser:
     score = commands.add_parser("score", help="score predictions in files: extended XYZ, .traj, .db, ... (needs ASE)")
     score.add_argument("reference", help="the labels; or labels and predictions, such as REF_energy and MACE_energy")
     score.add_argument("prediction", nargs="?", help="the predictions, if they have a file of their own")
-    score.add_argument("--by", metavar="KEY", help="group by this key of the frames (default: config_type, if present)")
-    score.add_argument(
-        "--e0", help="reference energies: 'average', a dict such as \"{'H': -13.6}\", or a file of isolated atoms"
+    _add_scoring_options(score, {"ref": "reference", "pred": "predicted"})
+
+    evaluate = commands.add_parser("eval", help="run trained potentials on a file, and score them (needs ASE)")
+    evaluate.add_argument(
+        "models",
+        nargs="+",
+        metavar="MODEL",
+        help="a model of MACE, SevenNet, NequIP, Allegro, xnn, CHGNet or MatGL; or module:function, for a calculator",
     )
-    score.add_argument("--metrics", default="mae,rmse", help="separated by commas (default: %(default)s)")
-    score.add_argument("--total-energy", action="store_true", help="don't divide energies by the number of atoms")
-    score.add_argument(
-        "--fit-residual", action="store_true", help="first fit per-element energies to the energy errors"
+    evaluate.add_argument("file", metavar="FILE", help="the structures, with their labels in eV and Å")
+    evaluate.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU, if there is one)")
+    evaluate.add_argument("--head", help="of a model that has several; SevenNet's modality")
+    evaluate.add_argument("--write", metavar="FILE", help="keep every frame with its predictions, as extended XYZ")
+    evaluate.add_argument("--committee", action="store_true", help="also score the models' mean and their spread")
+    _add_scoring_options(evaluate, {"ref": "reference"})
+    return top
+
+
+def _add_scoring_options(command: argparse.ArgumentParser, sides: Mapping[str, str]) -> None:
+    add = command.add_argument
+    add("--by", metavar="KEY", help="group by this key of the frames (default: config_type, if present)")
+    own = "" if "pred" in sides else "'model', "
+    add(
+        "--e0",
+        help=f"reference energies: {own}'average', a dict such as \"{{'H': -13.6}}\", or a file of isolated atoms",
     )
-    score.add_argument("--plot", metavar="FILE", help="write parity plots (needs matplotlib)")
-    score.add_argument("--json", action="store_true", help="print the report as JSON")
-    for short, side in (("ref", "reference"), ("pred", "predicted")):
+    add("--metrics", default="mae,rmse", help="separated by commas (default: %(default)s)")
+    add("--total-energy", action="store_true", help="don't divide energies by the number of atoms")
+    add("--fit-residual", action="store_true", help="first fit per-element energies to the energy errors")
+    add(
+        "--target", action="append", default=[], metavar="NAME[:atom][:WIDTH]", help="also score a quantity of your own"
+    )
+    add("--units", metavar="UNIT", help="the data's unit of energy, with lengths in Å; eV is shown as meV and GPa")
+    add("--plot", metavar="FILE", help="write parity plots (needs matplotlib)")
+    output = command.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print the report as JSON, in the data's units")
+    output.add_argument("--format", choices=["text", "markdown", "latex"], default="text", help="of the tables")
+    for short, side in sides.items():
         for target in MECHANICAL:
-            score.add_argument(f"--{short}-{target}", metavar="KEY", help=f"the name of the {side} {target}")
-        score.add_argument(
-            f"--{short}-stress-unit", type=unit_name, choices=list(UNITS), help=f"convert the {side} stress from this"
-        )
-        score.add_argument(
+            add(f"--{short}-{target}", metavar="KEY", help=f"the name of the {side} {target}")
+        add(f"--{short}", action="append", default=[], metavar="TARGET=KEY", help=f"the name of another {side} target")
+        add(f"--{short}-stress-unit", type=unit_name, choices=list(UNITS), help=f"convert the {side} stress from this")
+        add(
             f"--{short}-stress-sign",
             type=int,
             choices=[1, -1],
             help=f"-1 if the {side} stress is positive under compression",
         )
-    return top
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     try:
-        importlib.import_module(f"fuseval.cli.{options.command}").run(options)
+        status = importlib.import_module(f"fuseval.cli.{options.command}").run(options)
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         print(f"fuseval: error: this needs {package}: pip install {package}", file=sys.stderr)
@@ -64,5 +88,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     else:
-        return 0
+        return status or 0
     return 1

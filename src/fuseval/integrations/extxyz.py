@@ -40,7 +40,9 @@ def _frame(text: str, info: dict[str, Any]) -> Frame:
         geometry |= key_val_str_to_dict(f'pbc="{geometry["pbc"].upper()}"')
     atoms = next(read_xyz(io.StringIO(text), 0, properties_parser=lambda _: geometry))
     columns = {name[1:]: column for name, column in atoms.arrays.items() if name.startswith(_MARK)}
-    return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, columns | info)
+    return Frame(
+        atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, columns | info, columns.keys() - info.keys()
+    )
 
 
 def _info(comment: str, text_key: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import lzma
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import ase.db
 import ase.io
@@ -57,6 +57,11 @@ def _read(path: Path, text_key: str) -> Iterator[Frame]:
             yield frame._replace(values={**row.data, **row.key_value_pairs, **frame.values})
     else:
         yield from map(frame_of, ase.io.iread(name, format=kind, do_not_split_by_at_sign=True))
+
+
+def opened_for_writing(path: str) -> TextIO:
+    """Compressed if its name says so."""
+    return _COMPRESSED.get(Path(path).suffix.lower(), open)(path, "wt", encoding="utf-8")
 
 
 def side_by_side(paths: Sequence[str], text_key: str) -> Iterator[Sequence[Frame]]:

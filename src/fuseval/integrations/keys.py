@@ -1,8 +1,11 @@
 """What the name of a value says: which quantity it is, and who computed it."""
 
 import enum
+import functools
 import re
 from typing import NamedTuple
+
+from ..atomistic.conventions import further_targets
 
 
 class Role(enum.Enum):
@@ -13,6 +16,7 @@ class Role(enum.Enum):
     OTHER = enum.auto()  # kinetic_energy, which is scored only if the user names it
 
 
+OUR_TAG = "fuseval"  # of the predictions that `fuseval eval` writes
 VOIGT = (0, 5, 4, 5, 1, 3, 4, 3, 2)  # the nine components, from xx yy zz yz xz xy
 
 
@@ -29,6 +33,7 @@ class Program(NamedTuple):
 PROGRAMS = {
     "MACE": Program({"ref": Role.LABEL, "mace": Role.MODEL}),
     "NequIP": Program({"original_dataset": Role.LABEL}, plain_is_prediction=True),
+    "fuseval": Program({OUR_TAG: Role.MODEL}),
     "GAP": Program({"dft": Role.LABEL, "gap": Role.MODEL, "quip": Role.MODEL}),
     "GPUMD": Program({"nep": Role.MODEL, "gpumd": Role.MODEL}),
     "calorine": Program({"target": Role.LABEL, "predicted": Role.MODEL}),
@@ -48,7 +53,14 @@ _ROLES = {tag: program.tags[tag] for tag, program in _PROGRAM_OF.items()}
 _EVERY_WEIGHT = ("weight", "config_weight")
 WEIGHTS = {
     "energy": (*_EVERY_WEIGHT, "energy_weight", "config_energy_weight"),
-    "forces": (*_EVERY_WEIGHT, "force_weight", "forces_weight", "config_forces_weight", "atom_force_weight"),
+    "forces": (
+        *_EVERY_WEIGHT,
+        "force_weight",
+        "forces_weight",
+        "config_forces_weight",
+        "atom_force_weight",
+        "forces_mask",
+    ),
     "stress": (*_EVERY_WEIGHT, "stress_weight", "config_stress_weight"),
     "virial": (*_EVERY_WEIGHT, "virial_weight", "virials_weight", "config_virial_weight", "config_virials_weight"),
 }
@@ -61,17 +73,19 @@ _TARGETS = {
     "virial": "stress",
     "virials": "stress",
 }
-_NAME = re.compile(rf"(?:(?P<prefix>.+)_)?(?P<word>{'|'.join(_TARGETS)})(?:_(?P<suffix>.+))?")
+_STANDARD = tuple(further_targets())
 _NEUTRAL_WORDS = ("total", "potential", "free")
 _STATISTICS = "max|min|norm|std|stdev|var|variance|err|error|diff|mae|rmse|uncertainty|sigma|weight|mask|tol|units?"
 _KINDS = (
     "kin|kinetic|fermi|cohesive|formation|binding|adsorption|atomi[sz]ation|interaction|dispersion|zero_point|gibbs"
-    "|atomic|node|local|site|per_?atom|isolated_atom|band|band_?gap|homo|lumo|lumo_gap|cut|cut_?off|above_hull"
+    "|atomic|node|local|site|per_?atom|isolated_atom|band|band_?gap|homo|lumo|lumo_gap|cut|cut_?off|above_hull|initial"
 )
 # Another quantity has one of these as whole words, right before the quantity or anywhere after it.
 _OTHER_PREFIX = re.compile(rf"(?:^|_)(?:{_STATISTICS}|{_KINDS})$")
 _OTHER_SUFFIX = re.compile(rf"(?:^|_)(?:{_STATISTICS}|{_KINDS})(?:_|$)")
-_LIKE_A_LABEL = re.compile("energ|force|stress|virial|dipole|(?<!initial_)charges|polarizab|hessian")
+_LIKE_A_LABEL = re.compile(
+    "energ|force|stress|virial|dipole|(?<!initial_)charges|(?<!initial_)magmoms|polarizab|hessian"
+)
 _SETTING = re.compile("_(?:weight|sigma|tol)$")
 
 
@@ -96,11 +110,24 @@ class Key(NamedTuple):
         return self.tag in _ROLES and self.role is not Role.OTHER
 
 
+def weights_of(target: str) -> tuple[str, ...]:
+    return WEIGHTS.get(target, (*_EVERY_WEIGHT, f"{target}_weight", f"config_{target}_weight", f"{target}_mask"))
+
+
+@functools.cache
+def _name_pattern(words: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(rf"(?:(?P<prefix>.+)_)?(?P<word>{'|'.join(words)})(?:_(?P<suffix>.+))?")
+
+
 def key_of(file: int, name: str, target: str | None = None) -> Key | None:
     """What `name` stands for, if it is a target. `target` is what the user says it is."""
     lower = re.sub(r"[-. ]", "_", name.lower())
-    match = _NAME.fullmatch(lower)
-    if match is None or target not in (None, _TARGETS[match["word"]]):
+    further = further_targets()
+    # The user's own come first, as they may end in another's name, and dipoles last, as in `dipole_energy`.
+    patterns = [tuple(name for name in further if name not in _STANDARD), tuple(_TARGETS), _STANDARD]
+    match = next(filter(None, (_name_pattern(words).fullmatch(lower) for words in patterns if words)), None)
+    found = match and _TARGETS.get(match["word"], match["word"])
+    if match is None or found is None or target not in (None, found):
         return None if target is None else Key(file, name, target, lower, Role.OTHER, "virial" in lower, False)
     prefix = _without_neutral_words(match["prefix"])
     suffix = _without_neutral_words(match["suffix"])
@@ -108,7 +135,7 @@ def key_of(file: int, name: str, target: str | None = None) -> Key | None:
     role = Role.OTHER if _OTHER_PREFIX.search(prefix) or _OTHER_SUFFIX.search(suffix) else _role(tag)
     if role is Role.OTHER and target is None:
         return None
-    return Key(file, name, _TARGETS[match["word"]], tag, role, "virial" in match["word"], "free_energy" in lower)
+    return Key(file, name, found, tag, role, "virial" in match["word"], "free_energy" in lower)
 
 
 def _without_neutral_words(words: str | None) -> str:
@@ -124,7 +151,7 @@ def _role(tag: str) -> Role:
 
 
 def is_weight(name: str) -> bool:
-    return any(name.lower() in names for names in WEIGHTS.values())
+    return any(name.lower() in names for names in map(weights_of, [*WEIGHTS, *further_targets()]))
 
 
 def looks_like_a_label(name: str) -> bool:

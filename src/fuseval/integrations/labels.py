@@ -1,16 +1,18 @@
-"""Reads energies, forces and stress from the values that a structure carries."""
+"""Reads the targets from the values that a structure carries."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from ase import Atoms
 from torch import Tensor
 
 from ..atomistic.conventions import TARGETS
-from .keys import WEIGHTS, Key
+from .keys import WEIGHTS, Key, weights_of
 
+_PER_ATOM_RESULTS = {"forces", "charges", "magmoms", "energies", "stresses"}
 _NO_VIRIAL = -1e6  # GPUMD's placeholder, in every component
 
 
@@ -22,13 +24,30 @@ class Frame(NamedTuple):
     cell: np.ndarray
     pbc: np.ndarray
     values: dict[str, Any]
+    columns: Collection[str] = ()  # the values that have a row for each atom
 
 
 def frame_of(atoms: Any) -> Frame:
     """The values of an ASE `Atoms` as they are stored: asking the calculator would zero the forces on fixed atoms."""
     columns = {name: column for name, column in atoms.arrays.items() if name not in ("numbers", "positions")}
-    values = {**columns, **atoms.info, **getattr(atoms.calc, "results", {})}
-    return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, values)
+    results = getattr(atoms.calc, "results", {})
+    values = {**columns, **atoms.info, **results}
+    return Frame(
+        atoms.numbers,
+        atoms.positions,
+        atoms.cell.array,
+        atoms.pbc,
+        values,
+        (columns.keys() - atoms.info.keys()) | (_PER_ATOM_RESULTS & results.keys()),
+    )
+
+
+def atoms_of(frame: Frame) -> Any:
+    """An ASE `Atoms` with the frame's values, among which a calculator may look for charges and spins."""
+    atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
+    for name, value in frame.values.items():
+        (atoms.arrays if name in frame.columns else atoms.info)[name] = value
+    return atoms
 
 
 def group_of(values: Mapping[str, Any], key: str) -> Any:
@@ -58,14 +77,15 @@ def read(key: Key, value: Any, atoms: int, cell: np.ndarray) -> np.ndarray:
 
 def weighted(key: Key, value: np.ndarray, weights: Mapping[str, np.ndarray]) -> np.ndarray:
     """`value` with NaN where a weight is zero. `weights` are by name in lower case, one value or a row per atom."""
-    names = set(WEIGHTS[key.target])
+    names = set(weights_of(key.target))
     own = set(WEIGHTS["virial"]) - names
     if key.virial and not own.isdisjoint(weights):
         names = set(WEIGHTS["virial"])
     for name in names.intersection(weights):
         weight = weights[name]
         if not weight.all() and len(weight) in (1, len(value)):
-            value = np.where(weight.reshape(len(weight), -1).any(1, keepdims=True), value, np.nan)
+            rows = weight.reshape(len(weight), -1)
+            value = np.where(rows if rows.shape[1] == value.shape[1] else rows.any(1, keepdims=True), value, np.nan)
     return value
 
 

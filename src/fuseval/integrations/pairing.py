@@ -1,20 +1,19 @@
 """Pairs the labels with the predictions of one file or two."""
 
 import itertools
-import pickle
 import sys
-from collections.abc import Iterator, Sequence
-from typing import IO, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
 from ..atomistic.conventions import MECHANICAL, TARGETS
-from .files import side_by_side
 from .keys import Key
-from .labels import group_of, merged
-from .sides import Keys, Sides
+from .labels import Frame, group_of, merged
+from .sides import Sides, sides_by_target
+from .spool import Spool
 from .survey import Named, Record, Survey
 
 OPTIONS = "ref", "pred"  # how the command line starts the options of each side
@@ -64,43 +63,78 @@ def _stack(records: Sequence[Record], groups: Sequence[str]) -> _Stack:
     return _Stack(np.concatenate([record.numbers for record in records]), counts, groups, values, labels, present)
 
 
+def option(side: int, target: str) -> str:
+    """How the command line names a key."""
+    return f"--{OPTIONS[side]}-{target}" if target in MECHANICAL else f"--{OPTIONS[side]} {target}=KEY"
+
+
+def _settled(survey: Survey, sides: Mapping[str, Sides], target: str) -> list[list[Key]] | None:
+    """A target's keys on each side. A further one that the user has not named is passed over where it is in doubt."""
+    own = sides[target]
+    if not all(target in keys for keys in [own.labels, own.predictions][: len(survey.named)]):
+        return None
+    optional = target not in MECHANICAL and not any(target in named for named in survey.named)
+    try:
+        keys = [own.settled(side, target, option(side, target)) for side in range(len(survey.named))]
+    except ValueError:
+        if optional:
+            return None
+        raise
+    return None if optional and len(keys) == 2 and survey.copies(keys[1][0], keys[0]) else keys
+
+
+def labelled_targets(survey: Survey) -> list[str]:
+    """Of a survey of labels alone."""
+    sides = sides_by_target(survey)
+    targets = [target for target in sides if _settled(survey, sides, target)]
+    for target, names in survey.named[0].items():
+        if target not in targets:
+            raise ValueError(f"no frame has the reference {target} {','.join(names)!r}; they have {survey.found()}")
+    return targets
+
+
 class Pairing:
-    """Iterates over chunks of frames, any number of times.
+    """Iterates over chunks of frames, any number of times. `frames` has each structure's frame on one side or on two.
 
     The names are known only after the last frame. Parsing is nearly all the work, and a pipe can be read just once,
-    so the numbers wait in `spool`, a temporary file, until then.
+    so the numbers wait in `spool` until then. Where the predictions are `ours`, a frame without any was left out on
+    purpose, and its labels are skipped.
     """
 
-    def __init__(self, paths: Sequence[str], named: Sequence[Named], by: str, spool: IO[bytes]) -> None:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        frames: Iterable[Sequence[Frame]],
+        named: Sequence[Named],
+        by: str,
+        spool: Spool[Any],
+        ours: bool,
+    ) -> None:
         self.paths = paths
         self.survey = Survey(named)
         self.grouped = False
+        self.ours = ours
         self._spool = spool
-        self._chunks = 0
-        records = self._records(by)
+        records = self._records(frames, by)
         while chunk := list(itertools.islice(records, _FRAMES)):
-            pickle.dump(_stack(*zip(*chunk, strict=True)), spool, pickle.HIGHEST_PROTOCOL)
-            self._chunks += 1
+            spool.append(_stack(*zip(*chunk, strict=True)))
 
-        self.sides = Sides(self.survey)
-        self.targets = [target for target in MECHANICAL if target in self.sides.labels.keys() & self.sides.predictions]
-        self._require_targets()
-        self.labels = self._settled(0)
-        self.predictions = self._settled(1)
+        self.sides = sides_by_target(self.survey)
+        paired = [t for t, sides in self.sides.items() if t in sides.labels.keys() & sides.predictions]
+        self._require_targets(paired)
+        keys = {target: found for target in paired if (found := _settled(self.survey, self.sides, target))}
+        self.targets = list(keys)
+        self._require_targets(self.targets)
+        self.labels = {target: labels for target, (labels, _) in keys.items()}
+        self.predictions = {target: predictions for target, (_, predictions) in keys.items()}
 
     def __iter__(self) -> Iterator[Chunk]:
-        self._spool.seek(0)
-        for index in range(self._chunks):
-            stack = pickle.load(self._spool)
+        for index, stack in enumerate(self._spool):
             labels = merged(stack.labels, self.labels)
             for target, label in labels.items():
                 self._require_predictions(stack, target, label.numpy(), index * _FRAMES)
             groups = [sys.intern(group) or None for group in stack.groups]
             yield Chunk(stack.numbers, stack.counts, groups, labels, merged(stack.values, self.predictions))
-
-    def found(self) -> str:
-        """All names of the frames, for a message."""
-        return ", ".join(dict.fromkeys(str(name) for _, name in self.survey.names)) or "nothing but atoms"
 
     def unscored(self, targets: Sequence[str]) -> list[str]:
         """The names that look like a label or a prediction, and serve none of `targets`."""
@@ -113,25 +147,24 @@ class Pairing:
             if (file, name) in likely - used
         ]
 
-    def _records(self, by: str) -> Iterator[tuple[Record, str]]:
-        frames = side_by_side(self.paths, by)
+    def _records(self, frames: Iterable[Sequence[Frame]], by: str) -> Iterator[tuple[Record, str]]:
         for group in tqdm(frames, "reading", unit=" frames", delay=1, leave=False, disable=None):
             value = group_of(group[0].values, by)
             name = "" if value is None or isinstance(value, np.ndarray) else str(value)
             self.grouped |= bool(name)
             yield self.survey.add(group), name
 
-    def _require_targets(self) -> None:
+    def _require_targets(self, targets: Sequence[str]) -> None:
         for side, named in zip(("reference", "prediction"), self.survey.named, strict=True):
             for target, names in named.items():
-                if target not in self.targets:
+                if target not in targets:
                     raise ValueError(
                         f"no frame pairs the {side} {target} {','.join(names)!r} with a counterpart; "
-                        f"the frames have {self.found()}"
+                        f"the frames have {self.survey.found()}"
                     )
-        if not self.targets:
+        if not targets:
             raise ValueError(
-                f"no quantity has both a reference and a prediction; the frames have {self.found()}. "
+                f"no quantity has both a reference and a prediction; the frames have {self.survey.found()}. "
                 "Name the two sides with --ref-energy, --pred-energy and so on, or give each a file"
             )
 
@@ -140,14 +173,13 @@ class Pairing:
         for key in self.predictions[target]:
             predicted |= stack.present.get(key, False)
         frame_of_row = np.arange(len(predicted)).repeat(stack.counts if TARGETS[target].per_atom else 1)
+        if self.ours:
+            label[~predicted[frame_of_row]] = np.nan
         missing = frame_of_row[~predicted[frame_of_row] & ~np.isnan(label).all(1)]
         if len(missing):
             raise ValueError(
                 f"frame {start + missing[0]} has a reference {target} but no prediction, unlike other frames"
             )
-
-    def _settled(self, side: int) -> Keys:
-        return {target: self.sides.settled(side, target, f"--{OPTIONS[side]}-{target}") for target in self.targets}
 
 
 def listed(keys: Sequence[Key]) -> str:

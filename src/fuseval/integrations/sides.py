@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from ..atomistic.conventions import MECHANICAL
+from ..atomistic.conventions import MECHANICAL, further_targets
 from .keys import Key, Role
 from .survey import Survey
 
@@ -12,10 +12,11 @@ _TAGGED = Role.MODEL, Role.UNKNOWN
 
 
 class Sides:
-    """The candidates for each side. `settled` checks that those of a target are one value."""
+    """The candidates for each side, among targets whose names go together. `settled` checks that they are one value."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, targets: Sequence[str] = MECHANICAL) -> None:
         self.survey = survey
+        self.targets = targets
         self.shared = survey.files == 1 and len(survey.named) == 2  # one file holds both sides
         self.named = [self._named(side) for side in range(len(survey.named))]
         self.followed = [self._followed(named) for named in self.named]
@@ -64,6 +65,8 @@ class Sides:
         keys = [key for key in self.survey.names.values() if key and key.file == self._file(side)]
         named = {}
         for target, names in self.survey.named[side].items():
+            if target not in self.targets:
+                continue
             exact = [key for key in keys if key.name in names]
             alike = [key for key in keys if key.name.lower() in map(str.lower, names) and key not in exact]
             named[target] = exact + [key for key in alike if not self.survey.differs(key, exact)]
@@ -80,7 +83,7 @@ class Sides:
 
     def _pool(self, file: int) -> list[Key]:
         """The keys that may be chosen without the user's word."""
-        keys = [key for key in self.survey.keys(file) if key.role is not Role.OTHER]
+        keys = [key for key in self.survey.keys(file) if key.role is not Role.OTHER and key.target in self.targets]
         # energy_gap is the band gap, unless other tags also stand last.
         if sum(key.tag != "" and key.name.lower().endswith(key.tag) for key in keys) == 1:
             keys = [key for key in keys if key.name.lower() != "energy_gap"]
@@ -160,8 +163,10 @@ class Sides:
 
         def best(keys: Iterable[Key]) -> Keys:
             ranked = [own for tier in tiers if (own := list(filter(tier, keys)))]
-            found = {target: [[key for key in own if key.target == target] for own in ranked] for target in MECHANICAL}
-            return {target: next(filter(None, found[target]), []) for target in MECHANICAL} | self.named[side]
+            found = {
+                target: [[key for key in own if key.target == target] for own in ranked] for target in self.targets
+            }
+            return {target: next(filter(None, found[target]), []) for target in self.targets} | self.named[side]
 
         chosen = best(keys)
         winners = {key.tag for own in self.named[side].values() for key in own}
@@ -172,3 +177,8 @@ class Sides:
         }
         chosen = best([key for key in keys if key.role in trusted or key.tag not in losers - winners])
         return {target: own for target, own in chosen.items() if own}
+
+
+def sides_by_target(survey: Survey) -> dict[str, Sides]:
+    """Further targets are settled each by itself: charges often come from another program than the energies."""
+    return dict.fromkeys(MECHANICAL, Sides(survey)) | {target: Sides(survey, [target]) for target in further_targets()}

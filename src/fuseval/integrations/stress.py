@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_GPA = 160.2176634  # in one eV/Å³
-UNITS = {"eV/A3": 1.0, "GPa": _GPA, "kbar": 10 * _GPA, "bar": 1e4 * _GPA}
+from ..report.units import GPA
+
+UNITS = {"eV/A3": 1.0, "GPa": GPA, "kbar": 10 * GPA, "bar": 1e4 * GPA}
 _UNIT_PAIRS = [(unit, "eV/A3") for unit in UNITS] + [("kbar", "GPa")]  # of the larger and of the smaller numbers
 # A model of any use is this well aligned with its labels, and this close to their size. A bad one is seldom both.
 _ALIGNED = 0.8

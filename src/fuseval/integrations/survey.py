@@ -25,8 +25,8 @@ class Record(NamedTuple):
     labels: dict[Key, np.ndarray]  # the same, with NaN where the weight is zero
 
 
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, list | tuple) or np.asarray(value).dtype.kind in "fiu"
+def _is_numeric(value: Any, kinds: str = "fiu") -> bool:
+    return isinstance(value, list | tuple) or np.asarray(value).dtype.kind in kinds
 
 
 class Survey:
@@ -58,7 +58,9 @@ class Survey:
         for file, frame in enumerate(frames):
             self._note_names(file, frame)
         own = frames[0].values
-        weights = {name.lower(): np.atleast_1d(own[name]) for name in self._weights if _is_numeric(own.get(name))}
+        weights = {
+            name.lower(): np.atleast_1d(own[name]) for name in self._weights if _is_numeric(own.get(name), "fiub")
+        }
         values: dict[Key, np.ndarray] = {}
         for file, frame in enumerate(frames):
             cell = frame.cell if file == 0 or frame.cell.any() else frames[0].cell
@@ -72,6 +74,10 @@ class Survey:
         """A setting such as `cut_energy="650 eV"` is passed over; a broken label is not."""
         keys = [key for key in self.names.values() if key and key.file == file]
         return [key for key in keys if key in self._readable or (key.known and key in self.broken)]
+
+    def found(self) -> str:
+        """All names of the frames, for a message."""
+        return ", ".join(dict.fromkeys(str(name) for _, name in self.names)) or "nothing but atoms"
 
     def first_gap(self, first: Key, second: Key) -> int | None:
         """The first frame on which two keys differ."""

@@ -1,20 +1,26 @@
 """Figures of a report. They are made without pyplot, so they need no display and change no global state."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .results import Destination, Report, Sweep
+from .units import shown_unit
 
 try:
-    from matplotlib.colors import LogNorm
+    from matplotlib.colors import LogNorm, to_rgba_array
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
     raise ImportError("plots need matplotlib: pip install matplotlib") from error
 
 _WIDTH = 12.0
+_MOST_POINTS = 100_000  # in a scatter plot
+_OTHERS = "C7"  # grey
+_GROUP_COLOURS = [f"C{number}" for number in range(10) if f"C{number}" != _OTHERS]
 _TEXT: dict[str, Any] = {"parse_math": False, "fontsize": 10}  # a dollar sign in a user's name is not TeX
 
 
@@ -64,26 +70,66 @@ def _fields(report: Report, figure: Any) -> None:
             figure.colorbar(image, cax=axis.inset_axes((1.03, 0, 0.05, 1)))
 
 
+def _colours(report: Report) -> dict[str | None, str]:
+    """A colour for each of the largest groups."""
+    sizes = Counter(group for runs in report.pair_groups.values() for group, _ in runs if group is not None)
+    largest = sorted(group for group, _ in sizes.most_common(len(_GROUP_COLOURS)))
+    return dict(zip(largest, _GROUP_COLOURS, strict=False))
+
+
 def _parity(report: Report, figure: Any) -> None:
-    """Points while they can be told apart, and their density beyond that."""
-    for axis, (target, pair) in zip(
-        figure.subplots(1, len(report.pairs), squeeze=False)[0], report.pairs.items(), strict=True
-    ):
+    """Points in the colours of their groups. Without groups, their density once they can't be told apart."""
+    colours = _colours(report)
+    grey = False
+    axes = figure.subplots(1, len(report.pairs), squeeze=False)[0]
+    for axis, (target, pair) in zip(axes, report.pairs.items(), strict=True):
         finite = np.isfinite(pair).all(0)
-        prediction, label = (np.asarray(values[finite], float) for values in pair)
+        unit = report.units.get(target, "")
+        error_unit, factor = shown_unit(unit)
+        # Errors are thousandths of the values, but a stress is read in GPa either way.
+        unit, scale = (error_unit, factor) if error_unit == "GPa" else (unit, 1.0)
+        prediction, label = (np.asarray(values[finite], float) * scale for values in pair)
         low, high = (min(label.min(), prediction.min()), max(label.max(), prediction.max())) if finite.any() else (0, 1)
         margin = 0.03 * (high - low) or 1
         span = low - margin, high + margin
-        if len(label) <= 2000:
+        if colours and target in report.pair_groups:
+            groups, counts = zip(*report.pair_groups[target], strict=True)
+            grey |= not colours.keys() >= set(groups)
+            shades = to_rgba_array([colours.get(group, _OTHERS) for group in groups]).repeat(counts, 0)[finite]
+            drawn = _mixed(abs(prediction - label))
+            axis.scatter(label[drawn], prediction[drawn], 8, shades[drawn], alpha=0.7, linewidths=0, rasterized=True)
+        elif len(label) <= 2000:
             axis.scatter(label, prediction, s=8, alpha=0.6, linewidths=0)
         else:
             image = axis.hist2d(label, prediction, 150, range=(span, span), norm=LogNorm(), rasterized=True)[3]
             figure.colorbar(image, ax=axis, shrink=0.7, label="points")
         axis.plot(span, span, color="0.4", linewidth=0.6)
-        axis.set(xlim=span, ylim=span, aspect="equal", xlabel="reference", ylabel="prediction")
+        axis.set(xlim=span, ylim=span, aspect="equal")
+        axis.set_xlabel(f"reference ({unit})" if unit else "reference", **_TEXT)
+        axis.set_ylabel(f"prediction ({unit})" if unit else "prediction", **_TEXT)
         axis.xaxis.set_major_locator(MaxNLocator(4))
+        if finite.any():
+            mae = abs(prediction - label).mean() / scale * factor
+            axis.text(0.04, 0.96, f"MAE {mae:.4g} {error_unit}", transform=axis.transAxes, va="top", **_TEXT)
         lost = "" if finite.all() else f" ({(~finite).sum()} not finite)"
         axis.set_title(report.captions.get(target, target) + lost, **_TEXT)
+    if colours:
+        entries = colours | ({"others": _OTHERS} if grey else {})
+        marks = [Line2D([], [], color=colour, marker="o", linestyle="") for colour in entries.values()]
+        # Matplotlib reads a label's dollar signs and a leading underscore, so the text is set afterwards.
+        legend = axes[-1].legend(
+            marks, ["group"] * len(marks), loc="center left", bbox_to_anchor=(1, 0.5), frameon=False
+        )
+        for text, group in zip(legend.get_texts(), entries, strict=True):
+            text.set(text=str(group)[:30], parse_math=False, fontsize=8)
+
+
+def _mixed(errors: np.ndarray) -> np.ndarray:
+    """The points to draw, shuffled so that no group hides another. Of very many: a sample, and the worst."""
+    order = np.random.default_rng(0).permutation(len(errors))
+    if len(errors) <= _MOST_POINTS:
+        return order
+    return np.concatenate([order[:_MOST_POINTS], errors.argpartition(-_MOST_POINTS // 10)[-_MOST_POINTS // 10 :]])
 
 
 def _calibration(report: Report, figure: Any) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from .measure import Measure, jackknife
 from .tables import Table, Tabular, as_csv, as_json, saved
+from .units import heading, shown
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,6 +34,8 @@ class Report(Tabular):
         residual_energies: the per-element energies fitted under `fit_residual=True`.
         pairs: per target, the predictions and labels, if they were kept.
         captions: what a target's pairs are, where its name does not say.
+        units: the data's unit for each target and metric that has a known one. Tables show eV as meV or GPa.
+        pair_groups: per target with kept pairs, each structure's group and its number of pairs.
         fields: the worst samples' `index`, `rel_l2`, `target`, `prediction` and `spread`, if they were kept.
             Where grids differ, they are padded with NaN; `shape` holds each sample's own.
     """
@@ -47,6 +50,8 @@ class Report(Tabular):
     pairs: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     captions: dict[str, str] = field(default_factory=dict)
     fields: dict[str, np.ndarray] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)
+    pair_groups: dict[str, list[tuple[str | None, int]]] = field(default_factory=dict)
 
     @cached_property
     def standard_errors(self) -> dict[str, float]:
@@ -93,13 +98,20 @@ class Report(Tabular):
         return rows
 
     def tables(self) -> list[Table]:
-        errors = {name: None if math.isnan(e) else float(f"{e:.2g}") for name, e in self.standard_errors.items()}
-        tables: list[Table] = [
-            [("metric", "value", "std. error"), *((n, self.metrics[n], e) for n, e in errors.items())]
+        units = self.units
+        rows = [
+            (
+                heading(n, units),
+                shown(self.metrics[n], n, units),
+                None if math.isnan(e) else float(f"{shown(e, n, units):.2g}"),
+            )
+            for n, e in self.standard_errors.items()
         ]
+        tables: list[Table] = [[("metric", "value", "std. error"), *rows]]
         for kind, parts in self.breakdowns.items():
             names = [name for name in self.measures if any(name in part for part in parts.values())]
-            tables.append([(kind, *names), *((label, *map(part.get, names)) for label, part in parts.items())])
+            values = [(label, *(shown(part.get(n), n, units) for n in names)) for label, part in parts.items()]
+            tables.append([(kind, *(heading(n, units) for n in names)), *values])
         if self.counts:
             tables.append(
                 [("labels", "scored", "skipped"), *((t, c["scored"], c["skipped"]) for t, c in self.counts.items())]
@@ -107,7 +119,10 @@ class Report(Tabular):
         if self.residual_energies:
             tables.append([("element", "residual energy"), *self.residual_energies.items()])
         if self.per_sample:
-            tables.append([("worst index", next(iter(self.per_sample))), *self.worst()])
+            first = next(iter(self.per_sample))
+            tables.append(
+                [("worst index", heading(first, units)), *((i, shown(v, first, units)) for i, v in self.worst())]
+            )
         return tables
 
     def to_dict(self) -> dict[str, Any]:
@@ -119,6 +134,8 @@ class Report(Tabular):
             "counts": self.counts,
             "calibration": self.calibration,
             "residual_energies": self.residual_energies,
+            "units": self.units,
+            "pair_groups": {target: list(map(list, runs)) for target, runs in self.pair_groups.items()},
             "worst": {name: [{"index": i, "value": v} for i, v in self.worst(metric=name)] for name in self.per_sample},
             "per_sample": {"index": self.indices.tolist()} | {n: v.tolist() for n, v in self.per_sample.items()},
         }
@@ -156,16 +173,16 @@ class Difference(NamedTuple):
         """Whether the interval leaves out zero."""
         return self.low > 0 or self.high < 0
 
+    @property
+    def verdict(self) -> str:
+        return ("lower" if self.high < 0 else "higher") if self.significant else "unclear"
+
 
 class Comparison(Tabular, dict[str, Difference]):
     """The paired difference in each metric that two reports share."""
 
     def tables(self) -> list[Table]:
-        verdicts = {
-            name: ("lower" if row.high < 0 else "higher") if row.significant else "unclear"
-            for name, row in self.items()
-        }
-        return [[("metric", *Difference._fields, "this one is"), *((n, *row, verdicts[n]) for n, row in self.items())]]
+        return [[("metric", *Difference._fields, "this one is"), *((n, *row, row.verdict) for n, row in self.items())]]
 
 
 class Sweep(Tabular, list[dict[str, Any]]):

@@ -1,4 +1,4 @@
-"""Rows of text and numbers as a terminal table, HTML or CSV. Users' text stays text in each."""
+"""Rows of text and numbers as a terminal table, HTML, Markdown, LaTeX or CSV. Users' text stays text in each."""
 
 import csv
 import html
@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,29 @@ from typing import Any
 Table = Sequence[Sequence[Any]]  # the first row is the header
 
 
-def _cell(value: Any) -> str:
+_PAPER_DIGITS = 4
+# An underscore inside a word is plain text in Markdown.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#@:]|(?<![^\W_])_|_(?![^\W_])")
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {character: "{" + character + "}" for character in "[]*"}  # after a row's end they would be its arguments
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "Å": r"\AA{}",
+        "²": r"\textsuperscript{2}",
+        "³": r"\textsuperscript{3}",
+    }
+)
+
+
+def _cell(value: Any, digits: int = 6) -> str:
     if isinstance(value, float):
-        return f"{value:.6g}"
+        return f"{value:.{digits}g}"
     text = "" if value is None else str(value)
     return text if text.isprintable() else repr(text)
 
@@ -37,6 +58,34 @@ def as_html(table: Table) -> str:
     ]
     # The classes keep notebooks from typesetting a label between dollar signs.
     return '<table class="tex2jax_ignore mathjax_ignore">' + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+
+def as_markdown(table: Table) -> str:
+    header, *rows = ([_MARKDOWN.sub(r"\\\g<0>", _cell(value, _PAPER_DIGITS)) for value in row] for row in table)
+    rule = [":--"] + ["--:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def as_latex(table: Table) -> str:
+    """A `tabular` with the rules of the booktabs package."""
+
+    def cell(value: Any) -> str:
+        text = _cell(value, _PAPER_DIGITS)
+        if not isinstance(value, float) or not math.isfinite(value):
+            return text.translate(_LATEX)
+        mantissa, _, exponent = text.partition("e")
+        return rf"${mantissa} \times 10^{{{int(exponent)}}}$" if exponent else f"${mantissa}$"
+
+    header, *rows = (" & ".join(map(cell, row)) + r" \\" for row in table)
+    begin = rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
+    return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
+
+
+_FORMATS = {"text": as_text, "markdown": as_markdown, "latex": as_latex}
+
+
+def formatted(tables: Sequence[Table], style: str) -> str:
+    return "\n\n".join(map(_FORMATS[style], tables))
 
 
 def as_csv(table: Table) -> str:
@@ -74,7 +123,15 @@ class Tabular:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(as_text, self.tables()))
+        return formatted(self.tables(), "text")
+
+    def to_markdown(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The tables, to four digits. Also written to `path`, if given."""
+        return saved(formatted(self.tables(), "markdown") + "\n", path)
+
+    def to_latex(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The same as `tabular` environments, which need the booktabs package."""
+        return saved(formatted(self.tables(), "latex") + "\n", path)
 
     def _repr_html_(self) -> str:
         return "".join(map(as_html, self.tables()))

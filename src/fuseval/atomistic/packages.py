@@ -1,0 +1,137 @@
+"""How other packages' models are called, and their batches unpacked, where a table of keys can't say it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compiler.internals import unwrap
+from ..report.units import GPA
+from .elements import atomic_number
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """Tensors and graphs on `device`, through lists, tuples and dicts."""
+    if type(value) in (list, tuple):
+        return type(value)(moved(part, device) for part in value)
+    if type(value) is dict:
+        return {name: moved(part, device) for name, part in value.items()}
+    value = value.clone() if hasattr(value, "clone") else value
+    return value.to(device) if hasattr(value, "to") else value
+
+
+def call_mace(model: Any, batch: Any, targets: Sequence[str]) -> Any:
+    strained = "stress" in targets or "virials" in targets
+    batch = batch if isinstance(batch, Mapping) else batch.to_dict()
+    return model(
+        batch, training=False, compute_force="forces" in targets, compute_stress=strained, compute_virials=strained
+    )
+
+
+def mace_numbers(fields: Mapping[str, Any], model: Any) -> Tensor:
+    kinds = fields["node_attrs"].argmax(1)
+    return unwrap(model).atomic_numbers.to(kinds.device)[kinds]
+
+
+def call_schnetpack(model: Any, batch: Any, targets: Sequence[str]) -> Any:
+    """As in its own validation, the postprocessors stay off: they would add back what the loader has taken out."""
+    network = unwrap(model)
+    before = network.do_postprocessing
+    network.do_postprocessing = False
+    try:
+        return model(batch)
+    finally:
+        network.do_postprocessing = before
+
+
+def call_torchmdnet(model: Any, batch: Any, targets: Sequence[str]) -> dict[str, Any]:
+    """Only its Lightning module knows whether the network was trained with charges and spins."""
+    fields = dict(batch if isinstance(batch, Mapping) else batch.to_dict())
+    settings = getattr(unwrap(model), "hparams", None)
+    inputs = {name: fields.pop(name, None) for name in ("z", "pos", "batch", "box", "q", "s")}
+    for name, setting in (("q", "charge"), ("s", "spin")):
+        if inputs[name] is not None and settings is None:
+            raise ValueError(f"the batch has {name!r}; pass the LNNP, whose settings say if the model reads it.")
+        inputs[name] = inputs[name] if settings and settings.get(setting) else None
+    extras = {name: value for name, value in fields.items() if name not in ("y", "neg_dy")}
+    energy, forces = model(**inputs, extra_args=extras)
+    return {"energy": energy, "forces": forces}
+
+
+def unpack_torchani(batch: Mapping[str, Tensor], model: Any) -> dict[str, Any]:
+    """Its arrays are padded to the largest structure, with a species of -1."""
+    real = batch["species"] >= 0
+    numbers = batch["species"][real]
+    if not getattr(unwrap(model), "periodic_table_index", True):
+        numbers = unwrap(model).atomic_numbers.to(numbers.device)[numbers]
+    labels = {"energy": batch.get("energies"), "forces": batch["forces"][real] if "forces" in batch else None}
+    return {**batch, **labels, "atomic_numbers": numbers, "n_atoms": real.sum(1)}
+
+
+def call_torchani(model: Any, batch: Mapping[str, Tensor], targets: Sequence[str]) -> dict[str, Tensor]:
+    positions = batch["coordinates"].requires_grad_("forces" in targets)
+    energy = model((batch["species"], positions), batch.get("cell"), batch.get("pbc")).energies
+    if "forces" not in targets:
+        return {"energy": energy}
+    return {"energy": energy, "forces": -torch.autograd.grad(energy.sum(), positions)[0][batch["species"] >= 0]}
+
+
+def unpack_chgnet(batch: Sequence[Any], model: Any) -> dict[str, Any]:
+    """A list of graphs, and a dict of lists. Energies are per atom, and stress is in GPa."""
+    graphs, labels = batch
+    numbers = [graph.atomic_number for graph in graphs]
+    counts = torch.tensor(list(map(len, numbers)))
+    fields = {"graphs": graphs, "atomic_numbers": torch.cat(numbers), "n_atoms": counts}
+    fields["cell"] = torch.stack([graph.lattice.detach() for graph in graphs])
+    return fields | _from_chgnet(labels, counts, model)
+
+
+def _from_chgnet(values: Mapping[str, Any], counts: Tensor, model: Any) -> dict[str, Tensor]:
+    found = {}
+    if "e" in values:
+        found["energy"] = values["e"].double() * (counts if unwrap(model).is_intensive else 1)
+    if "f" in values:
+        found["forces"] = torch.cat(list(values["f"]))
+    if "s" in values:
+        found["stress"] = torch.stack(list(values["s"])) / GPA
+    if "m" in values:
+        moments = zip(values["m"], counts.tolist(), strict=True)
+        found["magmoms"] = torch.cat([torch.full((n,), torch.nan) if m is None else m.flatten() for m, n in moments])
+    return found
+
+
+def call_chgnet(model: Any, batch: Mapping[str, Any], targets: Sequence[str]) -> dict[str, Tensor]:
+    task = "ef" + "s" * ("stress" in targets or "virials" in targets) + "m" * ("magmoms" in targets)
+    counts = batch["n_atoms"]
+    return _from_chgnet(model(moved(batch["graphs"], counts.device), task=task), counts, model)
+
+
+def unpack_matgl(batch: Sequence[Any], model: Any) -> dict[str, Any]:
+    """A graph, the cells and the state; then any of energy, forces, stress in GPa, and moments or charges."""
+    graph, cells, state, *labels = batch
+    potential = unwrap(model)
+    counts = graph.ptr.diff()
+    numbers = torch.tensor([atomic_number(symbol) for symbol in potential.model.element_types])[graph.node_type]
+    last = "magmoms" if potential.calc_magmom else "charges"
+    fields = dict(zip(("energy", "forces", "stress", last), labels, strict=False))
+    stress = fields.pop("stress", None)
+    if stress is not None and stress.dim() > 1:  # else it is a placeholder
+        fields["stress"] = stress / GPA
+    inputs = {"graph": graph, "cell": cells.reshape(-1, 3, 3), "state": state}
+    return fields | inputs | {"atomic_numbers": numbers, "n_atoms": counts}
+
+
+def call_matgl(model: Any, batch: Mapping[str, Any], targets: Sequence[str]) -> dict[str, Any]:
+    potential = unwrap(model)
+    if potential.calc_charge:
+        raise ValueError("a MatGL potential with charges needs each total charge; pass a Convention with call=.")
+    energy, forces, stress, _, *moments = model(
+        moved(batch["graph"], batch["cell"].device), batch["cell"], batch["state"]
+    )
+    return {
+        "energy": energy,
+        "forces": forces if potential.calc_forces else None,
+        "stress": stress / GPA if potential.calc_stresses else None,
+        "magmoms": moments[0] if moments else None,
+    }
