@@ -6,13 +6,16 @@ times fuseval against each package's own loop.
 """
 
 import statistics
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import torch
 
 SPECIES = {"Li": 3, "Si": 14, "Ni": 28, "Cu": 29, "Ge": 32, "Mo": 42}
 TARGETS = ["energy", "forces", "stress"]
+GPA = 160.2176634  # in one eV/Å³
 
 
 def sevennet(path, batch_size=8):
@@ -48,6 +51,7 @@ def mace(path, batch_size=8):
     from e3nn import o3  # isort: skip
 
     images, table = ase.io.read(path, ":"), tools.AtomicNumberTable(list(SPECIES.values()))
+    images = [atoms for atoms in images if atoms.calc]
     for atoms in images:
         atoms.info |= {f"REF_{key}": value for key, value in atoms.calc.results.items() if key in ("energy", "stress")}
         atoms.arrays |= {f"REF_{key}": value for key, value in atoms.calc.results.items() if key == "forces"}
@@ -91,7 +95,7 @@ def nequip(path, batch_size=8):
     set_global_state()  # makes float64 the default
     types = transforms.ChemicalSpeciesToAtomTypeMapper(list(SPECIES), dict(zip(SPECIES, SPECIES, strict=True)))
     neighbours, graphs = transforms.NeighborListTransform(5.0), []
-    for atoms in ase.io.read(path, ":"):
+    for atoms in filter(lambda atoms: atoms.calc, ase.io.read(path, ":")):
         absent = {"total_energy": (1, 1), "forces": (len(atoms), 3), "stress": (1, 3, 3)}
         graphs.append(
             {key: torch.full(shape, torch.nan) for key, shape in absent.items()} | neighbours(types(from_ase(atoms)))
@@ -110,6 +114,214 @@ def nequip(path, batch_size=8):
         return {f"{t}_{metric}": errors[f"{t}_{metric}"] for t in TARGETS for metric in ("mae", "rmse")}
 
     return model, loader, own
+
+
+def _pooled(steps):
+    """The mean absolute error of each target, from `{target: (prediction, label)}` for each batch."""
+    errors = {}
+    for step in steps:
+        for target, (prediction, label) in step.items():
+            errors.setdefault(f"{target}_mae", []).append((prediction.detach().flatten() - label.flatten()).abs())
+    return {name: float(torch.cat(parts).mean()) for name, parts in errors.items()}
+
+
+def _labelled(path):
+    """Each structure, its energy and its forces."""
+    import ase.io
+
+    for atoms in ase.io.read(path, ":"):
+        yield atoms, torch.tensor([atoms.get_potential_energy()]).float(), torch.tensor(atoms.get_forces()).float()
+
+
+def schnetpack(path, batch_size=8):
+    """An untrained SchNet with a postprocessor, and the package's task."""
+    import schnetpack as spk
+
+    converter = spk.interfaces.AtomsConverter(spk.transform.ASENeighborList(4.0))
+    items = []
+    for atoms, energy, forces in _labelled(path):
+        inputs = {key: value for key, value in converter(atoms).items() if not key.endswith(("_local", "_idx_m"))}
+        items.append(inputs | {"energy": energy, "forces": forces})
+    loader = spk.data.AtomsLoader(items, batch_size)
+    model = spk.model.NeuralNetworkPotential(
+        spk.representation.SchNet(32, 2, spk.nn.GaussianRBF(8, 4.0), spk.nn.CosineCutoff(4.0)),
+        [spk.atomistic.PairwiseDistances()],
+        [spk.atomistic.Atomwise(32, output_key="energy"), spk.atomistic.Forces()],
+        [spk.transform.AddOffsets("energy", add_mean=True, property_mean=torch.tensor([5.0]))],
+    )
+    task = spk.task.AtomisticTask(model, [])
+
+    def step(batch):
+        out = task.predict_without_postprocessing(dict(batch))
+        return {target: (out[target], batch[target]) for target in ("energy", "forces")}
+
+    return model, loader, lambda: _pooled(map(step, loader))
+
+
+def chgnet(path, batch_size=8):
+    """Pretrained CHGNet, and the errors from the package's loss."""
+    import ase.io
+    from chgnet.data.dataset import StructureData, collate_graphs
+    from chgnet.model import CHGNet
+    from chgnet.trainer.trainer import CombinedLoss
+    from pymatgen.io.ase import AseAtomsAdaptor
+
+    images = ase.io.read(path, ":")
+    data = StructureData(
+        [AseAtomsAdaptor.get_structure(atoms) for atoms in images],
+        [atoms.get_potential_energy() / len(atoms) for atoms in images],
+        [atoms.get_forces() for atoms in images],
+        [atoms.get_stress(voigt=False) * -10 * GPA for atoms in images],  # VASP's sign and unit
+        [[0.5] * len(atoms) for atoms in images],
+        shuffle=False,
+    )
+    loader = torch.utils.data.DataLoader(data, batch_size, collate_fn=collate_graphs)
+    model = CHGNet.load(use_device="cpu", verbose=False).eval()
+
+    def own():
+        steps = [CombinedLoss(target_str="efsm")(labels, model(graphs, task="efsm")) for graphs, labels in loader]
+        errors = {}
+        for key, target in zip("efsm", [*TARGETS, "magmoms"], strict=True):
+            sizes = [step[f"{key}_MAE_size"] for step in steps]
+            mean = statistics.fmean([float(step[f"{key}_MAE"].detach()) for step in steps], sizes)
+            errors[f"{target}_mae"] = mean / (GPA if key == "s" else 1)
+        return errors
+
+    return model, loader, own
+
+
+def _tensornet():
+    from matgl.apps.pes import Potential
+    from matgl.models import TensorNet
+
+    torch.manual_seed(0)
+    return Potential(TensorNet(tuple(SPECIES), units=16, cutoff=4.0, is_intensive=False), data_std=20.0).eval()
+
+
+def matgl(path, batch_size=8):
+    """An untrained TensorNet, called on the batches of the package's collate function."""
+    from matgl.ext.ase import Atoms2Graph
+    from matgl.graph.data import collate_fn_pes
+
+    items = []
+    for atoms, energy, forces in _labelled(path):
+        graph, lattice, state = Atoms2Graph(tuple(SPECIES), 4.0).get_graph(atoms)
+        stress = torch.tensor(atoms.get_stress(voigt=False) * GPA).float()
+        labels = {"energies": energy, "forces": forces, "stresses": stress}
+        items.append((graph, lattice, torch.tensor(state).float(), labels))
+    loader = torch.utils.data.DataLoader(items, batch_size, collate_fn=collate_fn_pes)
+    model = _tensornet()
+
+    def step(batch):
+        graph, lattices, state, energy, forces, stress = batch
+        out = model(graph, lattices, state)
+        atoms = graph.ptr.diff()
+        return {"energy": (out[0] / atoms, energy / atoms), "forces": (out[1], forces), "stress": (out[2] / GPA, stress / GPA)}
+
+    return model, loader, lambda: _pooled(map(step, loader))
+
+
+def torchani(path, batch_size=8):
+    """An untrained ANI, on the structures as padded clusters of light elements."""
+    from torchani.arch import simple_ani
+    from torchani.grad import energies_and_forces
+    from torchani.utils import pad_atomic_properties
+
+    items = [
+        {
+            "species": torch.tensor([1, 6, 8])[torch.arange(len(atoms)) % 3][None],
+            "coordinates": torch.tensor(atoms.positions).float()[None],
+            "energies": energy,
+            "forces": forces[None],
+        }
+        for atoms, energy, forces in _labelled(path)
+    ]
+    loader = torch.utils.data.DataLoader(items, batch_size, collate_fn=pad_atomic_properties)
+    model = simple_ani(("H", "C", "O"), "wb97x-631gd")
+
+    def step(batch):
+        out = energies_and_forces(model, batch["species"], batch["coordinates"])
+        real = batch["species"] >= 0
+        return {"energy": (out.energies, batch["energies"]), "forces": (out.forces[real], batch["forces"][real])}
+
+    return model, loader, lambda: _pooled(map(step, loader))
+
+
+def torchmdnet(path, batch_size=8):
+    """An untrained TensorNet, on the structures as clusters."""
+    from torch_geometric.data import Data
+    from torch_geometric.loader import DataLoader
+    from torchmdnet.models.model import TorchMD_Net
+    from torchmdnet.models.output_modules import Scalar
+    from torchmdnet.models.tensornet import TensorNet
+
+    items = [
+        Data(z=torch.tensor(atoms.numbers), pos=torch.tensor(atoms.positions).float(), y=energy[None], neg_dy=forces)
+        for atoms, energy, forces in _labelled(path)
+    ]
+    loader = DataLoader(items, batch_size)
+    model = TorchMD_Net(TensorNet(16, 1, 8, static_shapes=False), Scalar(16), derivative=True).eval()
+
+    def step(batch):
+        energy, forces = model(batch.z, batch.pos, batch.batch)
+        return {"energy": (energy, batch.y), "forces": (forces, batch.neg_dy)}
+
+    return model, loader, lambda: _pooled(map(step, loader))
+
+
+def saved(kind, path, folder):
+    """What `fuseval eval` is given for a model of this kind, saved as its package saves it."""
+    target = str(folder / "saved.model")
+    if kind == "mace":
+        torch.save(mace(path)[0], target)
+    elif kind.startswith("mace"):
+        model = mace(path)[0]
+        from e3nn.util import jit
+        from mace.calculators import LAMMPS_MACE
+
+        jit.compile(LAMMPS_MACE(model) if kind == "mace-lammps" else model).save(target)
+    elif kind == "nequip":
+        return _nequip_checkpoint(path, folder)
+    elif kind == "matgl":
+        _tensornet().save(target)
+    return {"sevenn": "7net-0", "chgnet": "chgnet"}.get(kind, target)
+
+
+def _nequip_checkpoint(path, folder):
+    """One step of `nequip-train`, and `nequip-package`."""
+    import ase.io
+    import yaml
+
+    ase.io.write(folder / "train.xyz", [atoms for atoms in ase.io.read(path, ":") if atoms.calc])
+    names = list(SPECIES)
+    transforms = [
+        {"_target_": "nequip.data.transforms.ChemicalSpeciesToAtomTypeMapper", "model_type_names": names},
+        {"_target_": "nequip.data.transforms.NeighborListTransform", "r_max": 4.0},
+    ]
+    loader = {"_target_": "torch.utils.data.DataLoader", "batch_size": 6}
+    loss = {"_target_": "nequip.train.EnergyForceLoss"}
+    model = {"_target_": "nequip.model.NequIPGNNModel", "seed": 0, "model_dtype": "float32", "type_names": names}
+    model |= {"r_max": 4.0, "num_layers": 2, "num_features": 8, "avg_num_neighbors": 20.0}
+    data = {"_target_": "nequip.data.datamodule.ASEDataModule", "seed": 0, "transforms": transforms}
+    data |= {"train_file_path": "train.xyz", "val_file_path": "train.xyz", "train_dataloader": loader, "val_dataloader": loader}
+    checkpoint = {"_target_": "lightning.pytorch.callbacks.ModelCheckpoint", "dirpath": str(folder), "save_last": True}
+    config = {
+        "run": ["train"],
+        "data": data,
+        "trainer": {"_target_": "lightning.Trainer", "max_epochs": 1, "logger": False, "callbacks": [checkpoint]},
+        "training_module": {
+            "_target_": "nequip.train.NequIPLightningModule",
+            "model": model,
+            "loss": loss,
+            "val_metrics": loss,
+            "optimizer": {"_target_": "torch.optim.Adam"},
+        },
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    programs = Path(sys.executable).parent
+    subprocess.run([programs / "nequip-train", "-cp", folder, "-cn", "config"], cwd=folder, check=True)
+    subprocess.run([programs / "nequip-package", "build", "last.ckpt", "saved.nequip.zip"], cwd=folder, check=True)
+    return str(folder / "saved.nequip.zip")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
-"""The real MACE, NequIP and SevenNet. `make test-integrations` installs them."""
+"""The real packages. `make test-integrations` installs them."""
+
+import json
 
 import ase.io
 import frameworks
+import numpy as np
 import pytest
 import torch
 from ase.build import bulk
@@ -10,6 +13,10 @@ from toys import used
 
 from fuseval import AtomisticEvaluator, collect_predictions
 from fuseval.integrations.ase import CalculatorEvaluator
+from fuseval.atomistic.model_energies import energies_of
+from fuseval.cli.main import main
+from fuseval.integrations.batching import batching_of
+from fuseval.integrations.models import loader_of
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +81,77 @@ def test_sevennet_0(data, through):
     for group, expected in KNOWN.items():
         got = [metrics[group + key] for key in ("energy_mae", "forces_mae", "forces_rmse", "stress_mae")]
         assert got == pytest.approx(expected, rel=1e-3)
+
+
+def own_errors(calculator, images):
+    """The mean absolute errors that a calculator gives one structure at a time."""
+    errors = {target: [] for target in frameworks.TARGETS}
+    for labelled in images:
+        atoms = labelled.copy()
+        atoms.calc = calculator
+        errors["energy"].append([(atoms.get_potential_energy() - labelled.get_potential_energy()) / len(atoms)])
+        errors["forces"].append((atoms.get_forces() - labelled.get_forces()).ravel())
+        errors["stress"].append((atoms.get_stress(voigt=False) - labelled.get_stress(voigt=False)).ravel())
+    return {f"{target}_mae": abs(np.concatenate(parts)).mean() for target, parts in errors.items()}
+
+
+@pytest.mark.parametrize("cells", [False], indirect=True)
+@pytest.mark.parametrize("kind", ["mace", "mace-compiled", "mace-lammps", "nequip", "sevenn", "chgnet", "matgl"])
+def test_eval_against_the_packages_calculator(cells, kind, tmp_path, capsys):
+    pytest.importorskip(kind.partition("-")[0])
+    images = ase.io.read(cells, ":6")
+    unknown = bulk("Cu")
+    unknown.numbers[:] = 110
+    ase.io.write(cells, [*images, unknown])
+    model = frameworks.saved(kind, cells, tmp_path)
+    capsys.readouterr()
+    assert main(["eval", model, str(cells), "--json", "--metrics", "mae", "--device", "cpu"]) == 3
+    out, error = capsys.readouterr()
+    assert "frame 6 is left out" in error
+    calculator = loader_of(model, "cpu")()
+    assert batching_of(calculator) is not None
+    evaluator = CalculatorEvaluator(calculator, images, frameworks.TARGETS, ["mae"])
+    metrics = evaluator()
+    expected = own_errors(calculator, images)
+    assert json.loads(out)["metrics"] == pytest.approx(expected, rel=1e-4)
+    assert metrics == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["mace", "nequip"])
+def test_the_models_own_reference_energies(cells, name):
+    pytest.importorskip(name)
+    table = energies_of(getattr(frameworks, name)(cells)[0])
+    assert table[[3, 14, 42]].tolist() == {"mace": [0, -1, -5], "nequip": [-3] * 3}[name] and table[1].isnan()
+
+
+def test_maces_evaluate_and_loss(every_optimization, cells):
+    pytest.importorskip("mace")
+    from mace import modules, tools
+
+    from fuseval.integrations.mace import evaluate
+
+    model, loader, _ = frameworks.mace(cells, 3)
+    for graph in loader.dataset[::2]:
+        graph.weight = 3 * graph.weight
+    loss = modules.WeightedEnergyForcesStressLoss(1.0, 10.0, 100.0)
+    arguments = model, loss, loader, {"forces": True, "virials": False, "stress": True}, torch.device("cpu")
+    own_loss, own = tools.evaluate(*arguments)
+    our_loss, ours = evaluate(*arguments)
+    assert our_loss == pytest.approx(own_loss, rel=1e-5)
+    assert {**ours, "time": 0} == pytest.approx({**own, "time": 0}, rel=1e-4)
+    evaluator = AtomisticEvaluator(model, loader, frameworks.TARGETS, loss=lambda out, batch: loss(batch, out))
+    assert evaluator()["loss"] == pytest.approx(3 * own_loss, rel=1e-5)  # MACE divides by the batch size once more
+    assert "regrouping" in used(evaluator)
+
+
+@pytest.mark.parametrize("cells", [False], indirect=True)
+@pytest.mark.parametrize("name", ["schnetpack", "chgnet", "matgl", "torchani", "torchmdnet"])
+@pytest.mark.parametrize("tune", [False, True])
+def test_a_packages_own_loader(every_optimization, cells, name, tune):
+    pytest.importorskip(name)
+    model, loader, own = getattr(frameworks, name)(cells, 4)
+    expected = own()
+    targets = [key.removesuffix("_mae") for key in expected]
+    per_atom = name in ("chgnet", "matgl")
+    evaluator = AtomisticEvaluator(model, loader, targets, ["mae"], "average", per_atom, tune=tune)
+    assert evaluator() == pytest.approx(expected, rel=1e-4)

@@ -71,7 +71,7 @@ class Convention:
         voigt: the order of a six-component stress.
         stress_sign: 1 if a stretched cell has positive stress, as in ASE; else -1.
         unpack: `unpack(batch, model)` turns a batch of any form, such as a tuple, nested dicts, a list of graphs or
-            padded arrays, into one dict: flat labels, and whatever `call` needs. The other attributes describe that dict.
+            padded arrays, into one dict: flat labels, and whatever `call` needs. The other attributes describe it.
         call: `call(model, batch, targets)` returns a dict of predictions.
         numbers: the atomic numbers' key, or a function of the batch's fields and the model.
         owner, counts: each atom's structure, and each structure's number of atoms. One of them, or `ptr`, is enough.
