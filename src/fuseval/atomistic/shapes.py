@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..ops.devices import fetched
 from .batches import OURS, counts_of, owner_of
-from .conventions import Convention, find
+from .conventions import TARGETS, Convention, find
 
 CONSTANTS = (bool, int, float, str, torch.dtype, torch.device)
 FROM_ATOMS = {
@@ -34,6 +34,8 @@ class Shape(NamedTuple):
 def shape_of(fields: dict[str, Any], convention: Convention) -> Shape | str:
     """Or else the reason why the batch has to stay whole."""
     owner, pairs = owner_of(fields, convention), fields.get(convention.edges)
+    if not convention.geometry:
+        return "the convention names no geometry to cut the batch by"
     if not find(fields, tuple(convention.geometry)):
         return f"the batch has no positions under {' or '.join(map(repr, convention.geometry))}"
     counts, owner, *joined = fetched([counts_of(fields, convention), owner, *[pairs] * isinstance(pairs, Tensor)])
@@ -81,6 +83,8 @@ def _known_kinds(c: Convention) -> dict[str, str]:
     named = {
         "structure": [
             *c.per_structure,
+            c.head,
+            *(f"{name}_mask" for name in TARGETS),
             *(prefix + key for keys in c.weights.values() for key in keys for prefix in ("", OURS)),
         ],
         "atom": [*c.per_atom, OURS + "numbers"],
