@@ -216,7 +216,11 @@ def matgl(path, batch_size=8):
         graph, lattices, state, energy, forces, stress = batch
         out = model(graph, lattices, state)
         atoms = graph.ptr.diff()
-        return {"energy": (out[0] / atoms, energy / atoms), "forces": (out[1], forces), "stress": (out[2] / GPA, stress / GPA)}
+        return {
+            "energy": (out[0] / atoms, energy / atoms),
+            "forces": (out[1], forces),
+            "stress": (out[2] / GPA, stress / GPA),
+        }
 
     return model, loader, lambda: _pooled(map(step, loader))
 
@@ -303,7 +307,12 @@ def _nequip_checkpoint(path, folder):
     model = {"_target_": "nequip.model.NequIPGNNModel", "seed": 0, "model_dtype": "float32", "type_names": names}
     model |= {"r_max": 4.0, "num_layers": 2, "num_features": 8, "avg_num_neighbors": 20.0}
     data = {"_target_": "nequip.data.datamodule.ASEDataModule", "seed": 0, "transforms": transforms}
-    data |= {"train_file_path": "train.xyz", "val_file_path": "train.xyz", "train_dataloader": loader, "val_dataloader": loader}
+    data |= {
+        "train_file_path": "train.xyz",
+        "val_file_path": "train.xyz",
+        "train_dataloader": loader,
+        "val_dataloader": loader,
+    }
     checkpoint = {"_target_": "lightning.pytorch.callbacks.ModelCheckpoint", "dirpath": str(folder), "save_last": True}
     config = {
         "run": ["train"],

@@ -53,7 +53,9 @@ def scoring(clock):
 
 
 def network(inputs, width):
-    layers = [layer for _ in range(3) for layer in (nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(4, width), nn.SiLU())]
+    layers = [
+        layer for _ in range(3) for layer in (nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(4, width), nn.SiLU())
+    ]
     return nn.Sequential(nn.Conv2d(inputs, width, 3, padding=1), *layers, nn.Conv2d(width, 3, 3, padding=1))
 
 
@@ -74,7 +76,9 @@ def rollouts(clock):
             candidates["flow", tune] = FlowEvaluator(field, steps, n_steps=LEADS, metrics=METRICS, tune=tune)
         times = best_times(candidates, clock)
         rollout, flow = (times[kind, False] / times[kind, True] for kind in ("rollout", "flow"))
-        print(f"width {width} on {size}²: a rollout gains {rollout:.2f}x, a flow {flow:.2f}x; share {rollout / flow:.2f}")
+        print(
+            f"width {width} on {size}²: a rollout gains {rollout:.2f}x, a flow {flow:.2f}x; share {rollout / flow:.2f}"
+        )
 
 
 def well(clock):
@@ -90,7 +94,9 @@ def well(clock):
                 "theirs": functools.partial(their_loop(model, data, folder, LEADS), loader),
             }
             times = best_times(candidates, clock)
-        print(f"width {width} on {size}²: {times['theirs'] / times['ours']:.2f}x The Well's loop, with no plots in either")
+        print(
+            f"width {width} on {size}²: {times['theirs'] / times['ours']:.2f}x The Well's loop, with no plots in either"
+        )
 
 
 if __name__ == "__main__":

@@ -84,7 +84,11 @@ def their_loop(model, data, folder, leads):
     def validate(loader):
         # The values by lead, of the last batch, go only to its plots.
         plot = mock.Mock()
-        patches = {"validation_plots": [], "plot_all_time_metrics": plot, "long_time_metrics": ["VRMSE", "NRMSE", "RMSE"]}
+        patches = {
+            "validation_plots": [],
+            "plot_all_time_metrics": plot,
+            "long_time_metrics": ["VRMSE", "NRMSE", "RMSE"],
+        }
         with mock.patch.multiple(training, **patches), contextlib.redirect_stderr(io.StringIO()):
             return trainer.validation_loop(loader, full=True)[1] | plot.call_args.args[0]
 

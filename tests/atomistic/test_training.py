@@ -126,7 +126,9 @@ def test_xnns_trainer_gets_its_own_numbers(tmp_path, every_optimization):
     for kind in (OwnTrainer, Trainer):
         model = {"name": "schnet", "cutoff": 5.0, "species": [1, 6, 8], "n_features": 16, "n_interactions": 1}
         options = {"optim": {"epochs": 3}, "data": {"batch_size": 3}, "output_dir": str(tmp_path), "device": "cpu"}
-        trainer = kind(from_dict({"model": model, **options}), AtomicDataset(data[:6], 5.0), AtomicDataset(data[6:], 5.0))
+        trainer = kind(
+            from_dict({"model": model, **options}), AtomicDataset(data[:6], 5.0), AtomicDataset(data[6:], 5.0)
+        )
         results.append((trainer.fit()["val"], torch.load(tmp_path / "best.pt", weights_only=False)["model"]))
     assert results[1][0] == pytest.approx(results[0][0], 1e-5) and "loss" in results[0][0]
     torch.testing.assert_close(results[1][1], results[0][1])

@@ -31,7 +31,9 @@ def check_channels_last(device, ensemble, shape, which):
         torch.testing.assert_close(ensemble_stats(*moved, weights=weights), expected, rtol=2e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize(("ensemble", "shape", "which"), [(1, (2, 3, 9, 11), 3), (3, (2, 2, 5, 4, 7), 1), (2, (1, 5, 67), 2)])
+@pytest.mark.parametrize(
+    ("ensemble", "shape", "which"), [(1, (2, 3, 9, 11), 3), (3, (2, 2, 5, 4, 7), 1), (2, (1, 5, 67), 2)]
+)
 def test_kernels_read_channels_last(device, ensemble, shape, which):
     check_channels_last(device, ensemble, shape, which)
 
@@ -119,8 +121,12 @@ def test_channels_last_are_not_guessed_at():
     prediction, target = torch.randn(2, 2, 1, 16, 16, 4)
     with pytest.raises(ValueError, match=r"\(2, 1, 16, 16, 4\).*layout="):
         score_fields(prediction, target, "vrmse")
-    assert score_fields(prediction, target, "mse") == pytest.approx({"mse": (prediction - target).square().mean().item()})
-    assert score_fields(prediction, target, "vrmse", layout="bc*") != score_fields(prediction, target, "vrmse", layout="bt*c")
+    assert score_fields(prediction, target, "mse") == pytest.approx(
+        {"mse": (prediction - target).square().mean().item()}
+    )
+    assert score_fields(prediction, target, "vrmse", layout="bc*") != score_fields(
+        prediction, target, "vrmse", layout="bt*c"
+    )
     with pytest.raises(ValueError, match="layout is 'nhwc'"):
         score_fields(prediction, target, layout="nhwc")
 
@@ -135,7 +141,9 @@ def test_complex_fields():
         "vrmse": (e.abs().square().mean(2) / (y.var(2) + 1e-7)).sqrt().mean(),
         "rel_max": (e.abs().amax((1, 2)) / y.std((1, 2))).mean(),
         "integral_drift": e.mean(2).abs().mean(),
-        "spectral_low": (torch.fft.fft(e)[..., [0, 1, 2, 3, 13, 14, 15]].abs().square().sum((1, 2)) / 512).sqrt().mean(),
+        "spectral_low": (torch.fft.fft(e)[..., [0, 1, 2, 3, 13, 14, 15]].abs().square().sum((1, 2)) / 512)
+        .sqrt()
+        .mean(),
     }
     expected = pytest.approx({name: float(value) for name, value in expected.items()})
     assert score_fields(prediction, target, list(expected.expected), normalizer=(1, 3)) == expected

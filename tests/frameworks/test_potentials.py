@@ -12,9 +12,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from toys import used
 
 from fuseval import AtomisticEvaluator, collect_predictions
-from fuseval.integrations.ase import CalculatorEvaluator
 from fuseval.atomistic.model_energies import energies_of
 from fuseval.cli.main import main
+from fuseval.integrations.ase import CalculatorEvaluator
 from fuseval.integrations.batching import batching_of
 from fuseval.integrations.models import loader_of
 

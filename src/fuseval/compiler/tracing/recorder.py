@@ -45,7 +45,7 @@ class Memory:
 
 
 class Traced(NamedTuple):
-    """What stands behind a tensor inside a trace. In a dry run, the `value` of one that varies is on the meta device."""
+    """What stands behind a traced tensor. In a dry run, the `value` of one that varies is on the meta device."""
 
     number: int
     value: Tensor
