@@ -89,7 +89,7 @@ def well_avit():
 def _on_a_finer_grid(model, x, condition, t):
     """AViT takes channels last, in patches that are 16 wide."""
     fine = torch.nn.functional.interpolate(stacked(x, condition, t), scale_factor=2)
-    return model(fine.movedim(1, -1))[..., ::2, ::2]
+    return model(fine.movedim(1, -1))[:, ::2, ::2].movedim(-1, 1)
 
 
 def nemo_afno():

@@ -36,7 +36,10 @@ PYBIND11_MODULE(FUSEVAL_MODULE, module) {
   KERNEL(linear);
   KERNEL(pack_filters);
   KERNEL(convolution);
+  KERNEL(depthwise);
   KERNEL(bmm);
+  KERNEL(multiplies_bfloat16);
+  KERNEL(moments);
   KERNEL(group_norm);
   KERNEL(layer_norm);
   KERNEL(attention);

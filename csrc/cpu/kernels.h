@@ -34,6 +34,7 @@ bool error_stats(Out<double> out, Array prediction, Array label, In<bool> keep, 
 // The layers. Each writes rows of channels, and applies its epilogue to them: the code, if any, and the operands.
 using Epilogue = std::pair<In<Index>, std::vector<In<float>>>;
 using Extent = std::array<Index, 2>;  // height, width
+using Axes = std::array<Index, 4>;    // the shape or the strides of matrices with two batch axes
 
 // Applies an epilogue to `count` rows of `out`, from `first` on and `step` apart.
 void finish(const Epilogue& epilogue, float* out, Index channels, Index first, Index count, Index step = 1);
@@ -44,15 +45,26 @@ void pointwise(Out<float> out, const Epilogue& epilogue, Index rows, Index chann
 // In these three, the untyped tensors have the type of `out`: float32, or float64 with no epilogue.
 void pack(Array out, In<void> matrix, Index depth, Index columns, Index row_stride, Index column_stride);
 void linear(Array out, const Epilogue& epilogue, In<void> x, In<void> packed, In<void> bias, Index rows, Index depth,
-            Index columns);
-// `a` has this `shape`, and a last stride of 1; one of the last two strides of `b` is 1. `bias` has a value per row.
-void bmm(Array out, const Epilogue& epilogue, In<void> a, In<void> b, In<float> bias,
-         std::array<std::array<Index, 3>, 2> strides, std::array<Index, 3> shape, Index columns);
+            Index columns, bool bfloat16);
+// `a` has this `shape`. One of the last two strides of `b` is 1. `bias` has a value per row.
+void bmm(Array out, const Epilogue& epilogue, In<void> a, In<void> b, In<float> bias, std::array<Axes, 2> strides,
+         Axes shape, Index columns);
+
+// Whether `linear` may be asked for `bfloat16`.
+bool multiplies_bfloat16();
 
 void pack_filters(Out<float> out, In<float> weight, Index inputs, Index outputs, Extent filter);
 
 void convolution(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> packed, In<float> bias,
                  In<Index> geometry, Index samples, Index inputs, Index outputs);
+
+// `weights` is (taps, channels).
+void depthwise(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> weights, In<float> bias,
+               In<Index> geometry, Index samples, Index channels);
+
+// Over the points and each run of `members` channels. The results are (samples, channels).
+void moments(Out<float> mean, Out<float> variance, In<float> x, Index samples, Index points, Index channels,
+             Index members);
 
 void group_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> weight, In<float> bias, Index samples,
                 Index points, Index channels, Index groups, double epsilon);
@@ -60,9 +72,10 @@ void group_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float>
 void layer_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> weight, In<float> bias, Index rows,
                 Index channels, float epsilon);
 
-// `inputs` are the queries, which have this `shape`, the keys and the values. Their last stride is 1.
-void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 3> inputs,
-               std::array<std::array<Index, 4>, 3> strides, std::array<Index, 4> shape, Index keys, float scale);
+// `inputs` are the queries, which have this `shape`, the keys, the values and the bias, if any. One of the last two
+// strides of the queries and of the bias is 1. A query that sees no key gets `nothing`.
+void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 4> inputs, std::array<Axes, 4> strides,
+               Axes shape, Index keys, Index value_width, float scale, float nothing);
 
 // The tensors that are no indices have the type of `saved`. `depths` holds the rows of those that are reached through
 // an index. Returns false if an index is out of range.

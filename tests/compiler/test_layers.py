@@ -1,11 +1,15 @@
 """The layer kernels, as the compiler puts them into a trace, against torch in float64."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from toys import compiled
+
+from fuseval.ops.dispatch import cpu_kernels
 
 sizes = st.integers(1, 70)
 
@@ -40,7 +44,32 @@ def test_batched_products(dtype, tolerance, samples, rows, depth, columns, order
     b = b.permute(order).contiguous().movedim((0, 1, 2), order)
     b = b[:1].expand_as(b) if shared else b
     check(torch.bmm, a, b, ops=["bmm"], tolerance=tolerance)
+    check(lambda a, b: a.mT.contiguous().mT @ b, a, b, tolerance=tolerance)
     check(lambda a, b: (a[:, ::2] @ b).tanh() + 1, a, b, tolerance=5 * tolerance)
+
+
+@given(st.integers(2, 3), st.integers(2, 3), st.integers(8, 300), sizes, st.integers(8, 70))
+def test_products_with_two_batch_axes_copy_nothing(samples, heads, rows, depth, columns):
+    b = torch.randn(samples, depth, heads, columns).transpose(1, 2)
+    names = check(lambda a, b: a.permute(0, 2, 3, 1) @ b, torch.randn(samples, depth, heads, rows), b)
+    assert names[-1] == "bmm" and (depth == 1 or "reshape" not in names)
+
+
+@given(st.integers(1, 4), st.integers(8, 30), sizes, st.integers(8, 40))
+def test_complex_products(modes, rows, depth, columns):
+    def product(a, b):
+        return torch.view_as_real(torch.view_as_complex(a).mT @ torch.view_as_complex(b).conj())
+
+    assert "complex_bmm" in check(product, torch.randn(modes, depth, rows, 2), torch.randn(modes, depth, columns, 2))
+
+
+@pytest.mark.skipif(not cpu_kernels().multiplies_bfloat16(), reason="the processor has no bfloat16 dot product")
+@given(st.integers(1, 130), st.integers(32, 99), sizes)
+def test_a_linear_layer_in_bfloat16_rounds_its_factors_and_nothing_else(rows, depth, columns):
+    x, weight, bias = torch.randn(rows, depth), torch.randn(columns, depth), torch.randn(columns)
+    call, _ = compiled(lambda x: {"y": F.linear(x, weight, bias)}, [x], kernels=True, bfloat16=True)
+    expected = F.linear(x.bfloat16().double(), weight.bfloat16().double(), bias.double())
+    torch.testing.assert_close(call([x])["y"], expected.float(), rtol=1e-5, atol=3e-5)
 
 
 def filters(*shape):
@@ -62,6 +91,45 @@ def test_convolution(size, samples, inputs, outputs, data):
         ops=None if inputs <= 4 else ["convolution"],
         tolerance=1e-5,
     )
+
+
+@pytest.mark.parametrize("size", [(4,), (3, 3), (7, 7), (1, 2), (3, 2, 3)])
+@given(st.integers(2, 40), st.sampled_from(["constant", "circular"]), st.data())
+def test_depthwise_convolution(size, channels, mode, data):
+    def each(*choices):
+        return [data.draw(st.sampled_from(choices)) for _ in size]
+
+    stride, padding, dilation = each(1, 1, 2, 3), each(0, 1, 3), each(1, 1, 2)
+    grid = [gap * (taps - 1) + more for gap, taps, more in zip(dilation, size, each(1, 8, 19), strict=True)]
+
+    def layer(x, *weights):
+        convolve = getattr(F, f"conv{len(size)}d")
+        return convolve(F.pad(x, [1, 0] * len(size), mode), *weights, stride, padding, dilation, channels).relu()
+
+    arguments = torch.randn(2, channels, *grid), filters(channels, 1, *size), torch.randn(channels)
+    check(layer, *arguments, ops=["depthwise"])
+
+
+@pytest.mark.parametrize(("groups", "kernel"), [(2, True), (4, True), (8, False)])
+def test_grouped_convolution(groups, kernel):
+    def layer(x, weight):
+        return F.conv2d(x, weight, padding=1, groups=groups).relu()
+
+    names = check(layer, torch.randn(2, 8 * groups, 6, 7), filters(3 * groups, 8, 3, 3), tolerance=1e-5)
+    assert (names == ["convolution"]) == kernel
+
+
+@pytest.mark.parametrize(
+    ("mode", "axes", "antialias"),
+    [("linear", 1, False), ("trilinear", 3, False), *product(["bilinear", "bicubic"], [2], [False, True])],
+)
+@given(st.lists(st.integers(4, 12), min_size=3, max_size=3), st.sampled_from([0.5, 0.8, 1.7, 2]), st.booleans())
+def test_interpolation(mode, axes, antialias, grid, factor, corners):
+    options = {"mode": mode, "align_corners": corners, "antialias": antialias}
+    x = torch.randn(2, 3, *grid[:axes])
+    check(lambda x: F.interpolate(x, scale_factor=factor, **options), x, ops=["_interpolated"])
+    x = torch.randn(2, *grid[:axes], 3)
+    check(lambda x: F.interpolate(x.movedim(-1, 1), grid[::-1][:axes], **options) + 1, x)
 
 
 @pytest.mark.parametrize("axes", [1, 2, 3])
@@ -120,9 +188,67 @@ def test_attention(samples, heads, queries, keys, width, scaled):
     check(attend, torch.randn(samples, heads, queries, width), k, v, ops=["attention"])
 
 
-@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.eye(5) > 0}, {"scale": -1.0}])
-def test_other_attentions(options):
-    check(lambda x: F.scaled_dot_product_attention(x, x, x, **options), torch.randn(2, 3, 5, 8))
+@given(st.integers(1, 80), st.integers(1, 220), st.tuples(*[st.booleans()] * 4), st.booleans())
+def test_attention_with_a_bias_or_a_mask(queries, keys, varies, masks):
+    bias = torch.randn([n if full else 1 for n, full in zip((2, 3, queries, keys), varies, strict=True)])
+
+    def attend(q, k, bias):
+        return F.scaled_dot_product_attention(q, k, k, bias > 0 if masks else bias)
+
+    check(attend, torch.randn(2, 3, queries, 8), torch.randn(2, 3, keys, 8), bias, ops=["attention"])
+
+
+@pytest.mark.parametrize(("options", "kernel"), [({"is_causal": True}, True), ({"scale": -1.0}, False)])
+def test_other_attentions(options, kernel):
+    names = check(lambda x: F.scaled_dot_product_attention(x, x, x, **options), torch.randn(2, 3, 5, 8))
+    assert ("attention" in names) == kernel
+
+
+@pytest.mark.parametrize("batch", [(3,), (2, 3), (2, 2, 3)])
+@pytest.mark.parametrize(
+    ("weights", "kernel"),
+    [
+        (lambda scores, bias: scores.softmax(-1), True),
+        (lambda scores, bias: (scores / 3 + bias).softmax(-1), True),
+        (lambda scores, bias: (0.2 * scores).softmax(-1), True),
+        (lambda scores, bias: (scores + bias[0]).softmax(-1), True),
+        (lambda scores, bias: ((scores + bias) * 0.2).softmax(-1), False),
+        (lambda scores, bias: (scores * -0.2).softmax(-1), False),
+        (lambda scores, bias: scores.softmax(-2), False),
+        (lambda scores, bias: scores.softmax(-1).mT, False),
+        (lambda scores, bias: scores.reshape(-1, 3, 27).softmax(-1).view_as(scores), False),
+    ],
+)
+def test_attention_that_is_written_out(batch, weights, kernel):
+    def attend(x, bias):
+        return weights(x @ x.flip(-1).mT, bias) @ x[..., :5]
+
+    assert ("attention" in check(attend, torch.randn(*batch, 9, 12), torch.randn(3, 9, 9))) == kernel
+
+
+@pytest.mark.parametrize("offset", [0, 30])
+@pytest.mark.parametrize("members", [1, 3])
+def test_a_group_norm_that_is_written_out(offset, members):
+    def block(x, weight, gain):
+        y = F.conv2d(x, weight) + offset
+        groups = y.reshape(2, 8, members, 6, 7)
+        variance = groups.var([2, 3, 4], keepdim=True)
+        y = (groups - groups.mean([2, 3, 4], keepdim=True)) * (variance + 1e-5).rsqrt()
+        return F.silu(y.reshape(2, -1, 6, 7) * gain)
+
+    weights = filters(8 * members, 5, 1, 1), torch.randn(8 * members, 1, 1)
+    names = check(block, torch.randn(2, 5, 6, 7), *weights, tolerance=1e-6 + 2e-7 * offset)
+    assert names.count("moments") == 1 and names[-1] == "pointwise" and not {"sub", "silu"} & set(names)
+
+
+@given(st.permutations(range(4)), st.sets(st.integers(0, 3), min_size=1, max_size=3), st.booleans())
+def test_statistics_over_any_axes_in_any_layout(order, axes, keep):
+    def statistics(x):
+        x = x.permute(order)
+        both = torch.var_mean(x, [*axes], keepdim=keep, correction=0)
+        return torch.stack([x.sum([*axes], keep), x.mean([*axes], keep), x.var([*axes], keepdim=keep), *both])
+
+    check(statistics, torch.randn(3, 9, 8, 2))
 
 
 @pytest.mark.parametrize("axes", [(1, 2), (-3,), (1, 3), None])
@@ -157,7 +283,7 @@ def test_a_spectral_convolution(norm, layout, grid, rows, columns):
         return torch.fft.irfftn(kept, grid, axes, norm)
 
     targets = check(layer, torch.randn(2, 3, *grid), torch.randn(2, 2, 3, *[1] * len(grid)))
-    assert "_from_few_modes" in targets and (columns > 4 or "_some_modes" in targets)
+    assert columns > 4 or {"_some_modes", "_from_few_modes"} <= set(targets)
 
 
 @pytest.mark.parametrize(
@@ -251,6 +377,17 @@ def test_a_whole_block_becomes_one_kernel():
     check(block, torch.randn(IMAGE), *weights, ops=["_permuted", "convolution"], tolerance=1e-5)
 
 
+def test_a_loop_of_writes_copies_the_whole_once():
+    def filled(x):
+        out = torch.zeros_like(x)
+        for column in range(4):
+            out[:, column] += x[:, column:].sum(1)
+        return out
+
+    names = check(filled, torch.randn(3, 4))
+    assert (names.count("select_scatter"), names.count("_write_select")) == (1, 3)
+
+
 def written_view(h, *_):
     flat = torch.empty_like(h)
     flat.view(2, -1)[:] = h.flatten(1)
@@ -269,6 +406,9 @@ def written_view(h, *_):
         lambda h, x, w: h.flatten(1).relu_(),
         lambda h, x, w: (h + 1).view(2, 2, -1).chunk(2, 1)[1].mul_(2),
         written_view,
+        lambda h, x, w: (y := h * 2)[:, 1] + y.select_scatter(h[:, 0], 1, 1)[:, 2],
+        lambda h, x, w: (y := h * 2).slice_scatter(y[..., :3], 2, 1),
+        lambda h, x, w: (y := h * 2).select_scatter(h[:, 0], 1, 1) + y,
         lambda h, x, w: torch.view_as_complex(h.unflatten(2, (2, 2))).abs(),
         lambda h, x, w: h.as_strided((2, 3), (8, 2), 1),
         lambda h, x, w: F.scaled_dot_product_attention(*[h[:, None]] * 3, is_causal=True),

@@ -12,6 +12,7 @@ from torch import nn
 from toys import Net, Springs, molecules
 
 from fuseval import accelerated
+from fuseval.compiler.tracing.recorder import traced
 from fuseval.compiler import CompiledCall, Variant
 from fuseval.runtime.explanation import Scope
 
@@ -155,7 +156,7 @@ def test_dynamics_keep_the_forces_compiled():
         pos = batch["pos"].clone().requires_grad_()
         return torch.autograd.grad(model(pos, batch["atomic_numbers"], batch["edge_index"]).sum(), pos, **options)
 
-    model.out.forward = lambda h: (type(h) is torch.Tensor and plain_calls.append(1)) or nn.Linear.forward(model.out, h)
+    model.out.forward = lambda h: (not traced(h) and plain_calls.append(1)) or nn.Linear.forward(model.out, h)
     with accelerated(model) as block:
         for number, batch in enumerate(batches):
             close(forces(model, batch, create_graph=number % 2 == 0), forces(twin, batch))

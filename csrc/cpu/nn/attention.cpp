@@ -1,48 +1,86 @@
-// softmax(scale q kᵀ) v for each sample and head, a block of queries at a time.
+// softmax(scale q kᵀ + bias) v for each sample and head, a block of queries and a run of keys at a time.
+// All is computed transposed, with a query in each lane. So narrow heads waste no lanes, and no sum crosses them.
 #include "cpu/nn/exponential.h"
 #include "cpu/nn/linear.h"
 
 namespace fuseval::cpu {
 namespace {
 
-// Turns a row of scores into weights, and returns their sum. The row has room for whole vectors.
-float exponentiate(float* row, Index keys, float scale) {
-  std::fill(row + keys, row + padded(keys), -HUGE_VALF);
-  Floats top = load(row), sum = {};
-  for (Index j = lanes<float>; j < keys; j += lanes<float>) top = larger(top, load(row + j));
-  const float most = highest(top);
-  for (Index j = 0; j < keys; j += lanes<float>) {
-    const Floats weight = exponential((load(row + j) - most) * scale);
-    store(row + j, weight), sum += weight;
+constexpr Index block = 64, longest_run = 96;  // their scores fit the first cache
+constexpr Index vectors = block / lanes<float>;
+
+// The softmax of a block of queries over the keys so far.
+struct Softmax {
+  Floats top[vectors], sum[vectors] = {};
+  Floats decay[vectors];  // by which the last run has lowered the weights of the earlier ones
+
+  Softmax() { std::fill_n(top, vectors, Floats{} + std::numeric_limits<float>::lowest()); }
+
+  // Turns a vector of each row of `scores` into weights: 2 to the power of `factor` times the score less the highest.
+  void add(Index v, float* scores, Index keys, float factor) {
+    Floats most = top[v], total = {};
+    for (Index j = 0; j < keys; j += 2)
+      most = larger(larger(load(scores + j * block), load(scores + std::min(j + 1, keys - 1) * block)), most);
+    for (float* at = scores; at < scores + keys * block; at += block) {
+      const Floats weight = power_of_two((load(at) - most) * factor);
+      store(at, weight), total += weight;
+    }
+    decay[v] = power_of_two((std::exchange(top[v], most) - most) * factor);
+    sum[v] = sum[v] * decay[v] + total;
   }
-  return total(sum);
-}
+};
 
 }  // namespace
 
-void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 3> inputs,
-               std::array<std::array<Index, 4>, 3> strides, std::array<Index, 4> shape, Index keys, float scale) {
-  const Index samples = shape[0], heads = shape[1], queries = shape[2], width = shape[3], block = 48;
-  parallel_for(samples * heads, samples * heads * queries * keys * width / 16, [&](Index task) {
-    const Index sample = task / heads, head = task % heads, pitch = padded(keys) + strip;
-    const auto part = [&](int i) { return inputs[i] + sample * strides[i][0] + head * strides[i][1]; };
-    float* k = scratch<float>(2 * padded(keys) * padded(width) + block * pitch);
-    float *v = k + padded(keys) * padded(width), *scores = v + padded(keys) * padded(width);
-    pack_matrix(k, part(1), width, keys, 1, strides[1][2]);
-    pack_matrix(v, part(2), keys, width, strides[2][2], 1);
-    for (Index first = 0; first < queries; first += block) {
-      const Index n = std::min(block, queries - first), row = (sample * queries + first) * heads + head;
-      float inverse[block];
-      const float* q = part(0) + first * strides[0][2];
-      multiply<float>(scores, pitch, q, strides[0][2], k, nullptr, n, width, padded(keys));
-      for (Index i = 0; i < n; ++i) inverse[i] = 1 / exponentiate(scores + i * pitch, keys, scale);
-      multiply<float>(out + row * width, heads * width, scores, pitch, v, nullptr, n, keys, width);
-      for (Index i = 0; i < n; ++i) {
-        float* y = out + (row + i * heads) * width;
-        for (Index c = 0; c < width; c += lanes<float>) store(y + c, load(y + c, width - c) * inverse[i], width - c);
+void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 4> inputs, std::array<Axes, 4> strides,
+               Axes shape, Index keys, Index value_width, float scale, float nothing) {
+  const Index heads = shape[1], queries = shape[2], width = shape[3], blocks = ceil_div(queries, block);
+  const Index tasks = shape[0] * heads * blocks, run = ceil_div(keys, ceil_div(keys, longest_run));
+  const bool biased = inputs[3];
+  parallel_for(tasks, tasks * block * keys * width / 16, [&](Index task) {
+    const Index sample = task / blocks / heads, head = task / blocks % heads, first = task % blocks * block;
+    const Index n = std::min(block, queries - first), used = ceil_div(n, lanes<float>);
+    const auto transposed = [&](int i, Index token, Index column = 0) {
+      const Axes& own = strides[i];
+      const Index at = sample * own[0] + head * own[1] + token * own[2] + column * own[3];
+      return Matrix<float>{inputs[i] + at, own[3], own[2]};
+    };
+    float* q = scratch<float>((width + 2 * run + 2 * padded(value_width)) * block);
+    float *scores = q + width * block, *bias = scores + run * block;
+    float *all = bias + run * block, *some = all + padded(value_width) * block;
+    pack_matrix(q, transposed(0, first), width, n);
+
+    Softmax softmax;
+    for (Index key = 0; key < keys; key += run) {
+      const Index m = std::min(run, keys - key), columns = used * lanes<float>;
+      const Matrix<float> k = transposed(1, key);
+      multiply<float>(scores, block, {k.data, k.step, k.pitch}, Strips<float>::packed(q, width), nullptr, m, width, columns);
+      if (biased) pack_matrix(bias, transposed(3, first, key), m, n);
+      for (Index v = 0, c = 0; v < used; ++v, c += lanes<float>) {
+        const float* lift = bias + c / strip * strip * m + c % strip;
+        for (Index j = 0; biased && j < m; ++j)
+          store(scores + j * block + c, load(scores + j * block + c) * scale + load(lift + j * strip));
+        softmax.add(v, scores + c, m, (biased ? 1 : scale) * float(M_LOG2E));
       }
-      finish(epilogue, out, width, row, n, heads);
+      const auto weights = Strips<float>::row_major(scores, block);
+      multiply<float>(key ? some : all, block, transposed(2, key), weights, nullptr, value_width, m, columns);
+      for (Index v = 0; key && v < used; ++v)
+        for (Index at = v * lanes<float>; at < value_width * block; at += block)
+          store(all + at, load(all + at) * softmax.decay[v] + load(some + at));
     }
+
+    for (Index v = 0; v < used; ++v) {
+      const Floats inverse = softmax.sum[v] == 0 ? Floats{} + nothing : 1 / softmax.sum[v];
+      for (Index at = v * lanes<float>; at < value_width * block; at += block) store(all + at, load(all + at) * inverse);
+    }
+    pack_matrix<float>(some, {all, 1, block}, n, value_width);  // a transposition, into strips
+    const Index row = (sample * queries + first) * heads + head;
+    for (Index c = 0; c < value_width; c += lanes<float>) {
+      const float* from = some + c / strip * strip * n + c % strip;
+      for (Index i = 0; i < n; ++i)
+        store(out + (row + i * heads) * value_width + c, load(from + i * strip), value_width - c);
+    }
+    finish(epilogue, out, value_width, row, n, heads);
   });
 }
 

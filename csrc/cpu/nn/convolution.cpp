@@ -1,5 +1,6 @@
 // Channels-last convolution. A block of tiles is gathered, multiplied and written back while it is in the cache.
 // Along the last two axes the taps may go through Winograd's transform; all other taps count as further channels.
+#include "cpu/nn/axis.h"
 #include "cpu/nn/linear.h"
 #include "cpu/nn/winograd.h"
 
@@ -14,27 +15,6 @@ void with_transforms(Extent filter, Body body) {
   if (filter[0] == 1) body(Winograd<1>{}, Winograd<Taps>{});
   else body(Winograd<Taps>{}, Winograd<Taps>{});
 }
-
-struct Axis {
-  Index size, results, taps, stride, dilation;
-  const Index* sources;  // for each position on the padded axis, one in the input; -1 for a zero
-
-  Index length() const { return (results - 1) * stride + (taps - 1) * dilation + 1; }
-
-  // The i-th position that a result reads.
-  Index source(Index result, Index i) const {
-    const Index at = result * stride + i * dilation;
-    return at < length() ? sources[at] : -1;
-  }
-
-  // The first result of each tile. A tile's results lie `dilation` apart.
-  std::vector<Index> corners(Index outputs) const {
-    std::vector<Index> all;
-    for (Index first = 0; first < results; first += outputs * dilation)
-      for (Index at = first; at < std::min(results, first + dilation); ++at) all.push_back(at);
-    return all;
-  }
-};
 
 struct Tile {
   Index sample, plane, top, left;
@@ -185,8 +165,8 @@ struct Convolution {
       }
       // Each product lands in the slot that the one before has freed.
       for (Index p = 0; p < points; ++p) {
-        const float* matrix = packed + p * depth() * padded(outputs);
-        multiply<float>(slots + p * slot, pitch, slots + (p + 1) * slot, pitch, matrix, nullptr, end - begin, depth(),
+        const auto matrix = Strips<float>::packed(packed + p * depth() * padded(outputs), depth());
+        multiply<float>(slots + p * slot, pitch, {slots + (p + 1) * slot, pitch}, matrix, nullptr, end - begin, depth(),
                         padded(outputs));
       }
       gather(out, slots, pitch, slot, bias, epilogue, own, end - begin);
@@ -227,12 +207,7 @@ void pack_filters(Out<float> out, In<float> weight, Index inputs, Index outputs,
 void convolution(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> packed, In<float> bias,
                  In<Index> geometry, Index samples, Index inputs, Index outputs) {
   if (samples == 0) return;
-  Axis axes[3];
-  const Index* next = geometry + 2;
-  for (Axis& axis : axes) {
-    axis = {next[0], next[1], next[2], next[3], next[4], next + 5};
-    next = axis.sources + axis.length();
-  }
+  const auto axes = axes_of(geometry + 2);
   with_transforms({geometry[0], geometry[1]}, [&](auto along_y, auto along_x) {
     const Convolution<decltype(along_y), decltype(along_x)> layer{axes[0], axes[1], axes[2], inputs, outputs};
     layer.run(out, x, packed, bias, epilogue, samples);

@@ -9,10 +9,6 @@ namespace {
 constexpr Index most_registers = 48, block_values = 1024, most_rows = 32, width = lanes<float>;
 constexpr Index sum = Index(Primitive::count);  // and the maximum is the opcode after it
 
-struct Operand {
-  Index repeat, period, wide;
-};
-
 struct Instruction {
   Index opcode, wide, result, inputs[3];
 };
@@ -23,6 +19,25 @@ struct Register {
   Index pitch, step;
 
   float* at(Index row, Index channel) const { return data + row * pitch + channel * step; }
+};
+
+struct Operand {
+  Index repeat, period, wide;
+
+  // What meets `count` rows, from `first` on and `step` apart. Unless that is evenly spaced, it is copied to `room`.
+  Register rows(const float* data, float* room, Index channels, Index first, Index count, Index step) const {
+    const Index run = repeat == 1 ? first : first / repeat;
+    Index own = run < period ? run : run % period, within = first - run * repeat;
+    const bool even = (count - 1) * step < (repeat == 1 ? period - own : repeat - within);
+    if (wide && even) return {const_cast<float*>(data) + own * channels, repeat == 1 ? step * channels : 0, 1};
+    const Register to = {room, wide ? channels : even && repeat > 1 ? 0 : width, wide};
+    for (Index r = 0; r < (to.pitch ? count : 1); ++r) {
+      if (wide) std::copy_n(data + own * channels, channels, to.at(r, 0));
+      else store(to.at(r, 0), data[own] - Floats{});
+      for (within += step; within >= repeat; within -= repeat) own = own + 1 < period ? own + 1 : 0;
+    }
+    return to;
+  }
 };
 
 template <class Function, std::size_t... I>
@@ -78,21 +93,10 @@ void finish(const Epilogue& epilogue, float* out, Index channels, Index first, I
   }
 
   for (Index rows; count > 0; first += rows * step, count -= rows) {
-    // A block ends where an operand's rows stop being evenly spaced.
     rows = std::min(count, block);
     registers[0] = {out + first * channels, step * channels, 1};
-    for (Index i = 0; i < operands; ++i) {
-      const auto [repeat, period, wide] = operand[i];
-      const Index run = repeat == 1 ? first : first / repeat, own = run < period ? run : run % period;
-      const Index left = repeat == 1 ? period - own : (run + 1) * repeat - first;
-      if (left <= (rows - 1) * step) rows = ceil_div(left, step);
-      const Index values = wide ? channels : 1;
-      float* data = const_cast<float*>(epilogue.second[i].data) + own * values;
-      Register& to = registers[1 + i] = {data, repeat == 1 ? step * values : 0, 1};
-      if (wide) continue;
-      const Register from = std::exchange(to, {memory + (1 + i) * room, to.pitch ? width : 0, 0});
-      for (Index r = 0; r < (to.pitch ? rows : 1); ++r) store(to.at(r, 0), *from.at(r, 0) - Floats{});
-    }
+    for (Index i = 0; i < operands; ++i)
+      registers[1 + i] = operand[i].rows(epilogue.second[i], memory + (1 + i) * room, channels, first, rows, step);
     for (const Instruction* next = instructions; next < instructions + length; ++next) {
       const Register temporary = {memory + next->result * room, next->wide ? channels : width, next->wide};
       const Register to = next->result ? temporary : registers[0];

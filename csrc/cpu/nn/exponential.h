@@ -51,6 +51,16 @@ ALWAYS_INLINE V exponential(V x) {
   return x < least ? zero : polynomial(r, taylor) * power;
 }
 
+// 2ˣ for x ≤ 0, in two thirds of the time. The polynomial is the minimax one, to 9e-8.
+ALWAYS_INLINE Floats power_of_two(Floats x) {
+  using F = Format<float>;
+  constexpr std::array<float, 6> minimax = {1, 0.693146978, 0.24022242, 0.0555073376, 0.009671518, 0.00132647425};
+  constexpr float shifter = (3 << (F::fraction_bits - 1)) + F::bias, least = 2 - F::bias;
+  const Floats rounded = x + shifter;
+  const Floats power = bit_cast<Floats>(bit_cast<F::Bits>(rounded) << F::fraction_bits);
+  return x < least ? Floats{} : polynomial(x - (rounded - shifter), minimax) * power;
+}
+
 // log u = n ln 2 + log m with u = 2ⁿ m, m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
 // `x` is u - 1, which the caller may know more exactly than u.
 template <class V>

@@ -1,4 +1,4 @@
-// Channels-last group normalisation.
+// Channels-last group normalisation, and its statistics by themselves.
 #include "cpu/machine.h"
 
 namespace fuseval::cpu {
@@ -29,30 +29,47 @@ void add_moments(double* sums, double* squares, const float* in, const float* pi
   }
 }
 
+// The mean and the variance plus `epsilon` of each group of `members` channels, once for each of its channels.
+void group_moments(float* mean, float* variance, const float* in, Index points, Index channels, Index members,
+                   double epsilon) {
+  const Index pitch = ceil_div(channels, lanes<float>) * lanes<float>;
+  const double share = 1.0 / (points * members);
+  double *sums = scratch<double>(2 * pitch), *squares = sums + pitch;
+  std::fill_n(mean, channels, 0.f);
+  // The moments are taken about zero. Where they cancel, they are taken again about the mean that they gave.
+  for (bool again = true, first_try = true; again; first_try = false) {
+    std::fill_n(sums, 2 * pitch, 0.0), again = false;
+    for (Index p = 0; p < points; p += run)
+      add_moments(sums, squares, in + p * channels, mean, std::min(run, points - p), channels);
+    for (Index first = 0; first < channels; first += members) {
+      double drift = 0, square = 0;
+      for (Index c = first; c < first + members; ++c) drift += sums[c] * share, square += squares[c] * share;
+      const double spread = larger(0.0, square - drift * drift) + epsilon;
+      again |= first_try && !(drift * drift < 4 * spread);
+      for (Index c = first; c < first + members; ++c) mean[c] += drift, variance[c] = spread;
+    }
+  }
+}
+
 }  // namespace
+
+void moments(Out<float> mean, Out<float> variance, In<float> x, Index samples, Index points, Index channels,
+             Index members) {
+  parallel_for(samples, samples * points * channels, [&](Index sample) {
+    const Index first = sample * channels;
+    group_moments(mean + first, variance + first, x + first * points, points, channels, members, 0);
+  });
+}
 
 void group_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float> weight, In<float> bias, Index samples,
                 Index points, Index channels, Index groups, double epsilon) {
-  const Index members = channels / groups, pitch = ceil_div(channels, lanes<float>) * lanes<float>;
-  const double share = 1.0 / (points * members);
+  const Index pitch = ceil_div(channels, lanes<float>) * lanes<float>;
   parallel_for(samples, samples * points * channels, [&](Index sample) {
     const float* in = x + sample * points * channels;
-    double *sums = scratch<double>(2 * pitch), *squares = sums + pitch;
     float *centre = scratch<float>(3 * pitch), *gain = centre + pitch, *lift = gain + pitch;
     std::fill_n(centre, 3 * pitch, 0.f);
-    // The moments are taken about zero. Where they cancel, they are taken again about the mean that they gave.
-    for (bool again = true, first_try = true; again; first_try = false) {
-      std::fill_n(sums, 2 * pitch, 0.0), again = false;
-      for (Index p = 0; p < points; p += run)
-        add_moments(sums, squares, in + p * channels, centre, std::min(run, points - p), channels);
-      for (Index first = 0; first < channels; first += members) {
-        double drift = 0, square = 0;
-        for (Index c = first; c < first + members; ++c) drift += sums[c] * share, square += squares[c] * share;
-        const float variance = larger(0.0, square - drift * drift) + epsilon, inverse = 1 / std::sqrt(variance);
-        again |= first_try && !(drift * drift < 4 * variance);
-        for (Index c = first; c < first + members; ++c) centre[c] += drift, gain[c] = inverse;
-      }
-    }
+    group_moments(centre, gain, in, points, channels, channels / groups, epsilon);
+    for (Index c = 0; c < channels; ++c) gain[c] = 1 / std::sqrt(gain[c]);
     for (Index c = 0; c < channels; ++c) gain[c] *= weight ? weight[c] : 1, lift[c] = bias ? bias[c] : 0;
 
     float* to = out + sample * points * channels;

@@ -50,13 +50,11 @@ ALWAYS_INLINE V power(V x, V y) {
 template <class V>
 ALWAYS_INLINE V over_logistic(V x, V z) { return x / (1 + exponential(-z)); }
 
-// The tail is from Abramowitz and Stegun 26.2.17, to 8e-8.
+// log₂ of the tail is a polynomial, fitted for the least error in x Φ(x), 2e-8. It keeps falling beyond the fit.
 ALWAYS_INLINE Floats normal_cdf(Floats x) {
-  constexpr float density = 0.3989422804;
-  constexpr std::array<float, 5> b = {0.319381530 * density, -0.356563782 * density, 1.781477937 * density,
-                                      -1.821255978 * density, 1.330274429 * density};
-  const Floats t = 1 / (1 + 0.2316419f * magnitude(x));
-  const Floats tail = polynomial(t, b) * t * exponential(-0.5f * x * x);
+  constexpr std::array<float, 9> minimax = {-1, -1.15110604, -0.459198281, -0.0525336139, 0.0071268662,
+                                            -1.91704335e-4, -1.61293516e-4, 3.37377512e-5, -2.33494377e-6};
+  const Floats tail = power_of_two(polynomial(magnitude(x), minimax));
   return x > 0 ? 1 - tail : tail;
 }
 

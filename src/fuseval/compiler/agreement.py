@@ -14,9 +14,9 @@ from .tracing.trace import TensorKind, Trace
 ErrorScale = Callable[[Any, int, float], float]
 
 # Of a whole call, by the coarsest type in it. Its own rounding is some tens of ulps, and more in a deep network.
-_TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 5e-5, torch.complex64: 5e-5}
+TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 5e-5, torch.complex64: 5e-5}
 _FLOAT64 = 1e-9
-_TF32 = _TOLERANCES[torch.float16]  # it has as many digits
+_TF32 = TOLERANCES[torch.float16]  # it has as many digits
 
 
 def uses_tf32(device: torch.device) -> tuple[bool, bool]:
@@ -33,7 +33,7 @@ def uses_tf32(device: torch.device) -> tuple[bool, bool]:
 def tolerance(trace: Trace) -> float:
     """It follows the precision in force. Libraries use TF32 or not depending on the batch size."""
     kinds = {kind for step in trace.steps for kind in step.results if isinstance(kind, TensorKind) and kind.axes}
-    coarsest = max((_TOLERANCES.get(kind.dtype, _FLOAT64) for kind in kinds), default=_FLOAT64)
+    coarsest = max((TOLERANCES.get(kind.dtype, _FLOAT64) for kind in kinds), default=_FLOAT64)
     convolves = any("convolution" in str(step.op) for step in trace.steps)
     for device in {kind.device for kind in kinds if kind.dtype is torch.float32}:
         products, convolutions = uses_tf32(device)

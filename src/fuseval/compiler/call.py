@@ -25,7 +25,7 @@ MOST_VARIANTS = 8  # of one call. A model with more takes a path of its own for 
 _MOST_OBSERVED = 6  # traces behind one guess
 _WIDER = 2  # a range grows by this factor at a time, so that few batches leave it
 # A program that fails its check is built again without these, one after another.
-_RISKIEST_FIRST = "winograd", "inductor", "triton", "row_fusion", "kernels"
+_RISKIEST_FIRST = "bfloat16", "winograd", "inductor", "triton", "row_fusion", "kernels"
 
 Tensors = Sequence[Tensor]
 
@@ -176,7 +176,7 @@ class CompiledCall:
         finally:
             self.state.restore()
         gap = self._discrepancy(outputs, expected, structure)
-        if structure == recording.structure and gap <= variant.tolerance:
+        if structure == recording.structure and gap <= program.tolerance(variant.tolerance):
             self.bound.append(Bound(variant, recording, state, program, gap))
         return bool(self.bound)
 
@@ -234,7 +234,7 @@ class CompiledCall:
                 program = self._program(variant, recording)
                 outputs = self.run(program, tensors, variant.sizes_of(_shapes(tensors)) or [])
                 gap = self._discrepancy(outputs, recording.outputs, recording.structure)
-                if gap <= variant.tolerance:
+                if gap <= program.tolerance(variant.tolerance):
                     return program, gap
                 raise Unsupported(f"the compiled call differs from the model's by {gap:.1e}")
             except Exception as error:

@@ -95,6 +95,11 @@ class Emitter:
         """`whole` with `part` in the place of its `view`."""
         if view.shape == shape_of(whole):
             return part
+        if part.target is view.op and part.args == (
+            whole,
+            *view.args,
+        ):  # `x[i] += y` ends by assigning `x[i]` to itself
+            return whole
         return self.call(SCATTERS[view.op], (whole, part, *view.args), meta_of(whole))
 
     def scalar(self, number: fx.Node, dtype: torch.dtype) -> fx.Node:

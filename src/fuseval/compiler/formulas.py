@@ -111,6 +111,10 @@ def _softmax(x: Expr, dim: int, half_to_float: bool) -> Expr:
     return weights * (1 / weights.sum([dim]))
 
 
+def _safe_softmax(x: Expr, dim: int, dtype: Any = None) -> Expr:
+    return where(x.max([dim]) <= -math.inf, 0, _softmax(x, dim, False))
+
+
 FORMULAS: dict[str, Callable[..., Expr]] = {
     "_to_copy": lambda x, **_: x,
     "add": lambda a, b, alpha=1: a + b * alpha,
@@ -146,6 +150,10 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: maximum(x, 0),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
+    "softshrink": lambda x, width=0.5: x - _clamp(x, -width, width),
+    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
     "gelu": _gelu,
     "softplus": _softplus,
     "mish": lambda x: x * apply(Primitive.tanh, log1p(exp(x))),
@@ -167,6 +175,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "std": lambda *args, **options: sqrt(_variance(*args, **options)),
     "linalg_vector_norm": _norm,
     "_softmax": _softmax,
+    "_safe_softmax": _safe_softmax,
     "_softmax_backward_data": lambda gradient, y, dim, dtype: y * (gradient - (gradient * y).sum([dim])),
 }
 _GIVE_BOOLEANS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "logical_not", "logical_and"})

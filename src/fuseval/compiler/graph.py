@@ -222,7 +222,7 @@ def _result_type(op: Any, args: list[Any], kwargs: dict[str, Any], target: Tenso
 
 def _may_depend_on_values(op: Any) -> bool:
     """Whether the shapes of its results may. Only for the ops that we know is the absence of the tag trusted."""
-    return schema_of(op).dynamic or not (schema_of(op).view or family_of(op))
+    return schema_of(op).dynamic or not (schema_of(op).view or family_of(op) or op is aten.repeat.default)
 
 
 def _has_mask(node: Any) -> bool:

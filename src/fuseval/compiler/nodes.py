@@ -90,6 +90,13 @@ def is_aten(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == "aten"
 
 
+def allocates(node: Any) -> bool:
+    """Whether its result is sure to share no memory with a tensor that is still in use."""
+    if "channels" in node.meta or node.meta.get("owns_its_memory"):
+        return True
+    return is_aten(node) and not schema_of(node.target).view
+
+
 def arguments_of(node: fx.Node) -> dict[str, Any]:
     """An op's arguments by the names in its schema."""
     return by_name(node.target, node.args, node.kwargs)

@@ -59,6 +59,13 @@ def _select_backward(emit: Emitter, meta: TensorMeta, part: fx.Node, _: Any, axi
     return emit.replace_part(emit.full(meta, 0), views.select(meta.shape, axis % len(meta.shape), index), part)
 
 
+def _padded(emit: Emitter, meta: TensorMeta, x: fx.Node, widths: list[Dim], *value: Any) -> fx.Node | None:
+    """Without the outer axes that get nothing."""
+    while widths and not any(widths[-2:]):
+        widths = widths[:-2]
+    return emit.call(aten.constant_pad_nd.default, (x, widths, *value), meta) if widths else x
+
+
 def _vector(emit: Emitter, index: fx.Node) -> fx.Node:
     flat = emit.reshape(index, (product(shape_of(index)),))
     return emit.like(flat, meta_of(flat)._replace(dtype=torch.int64))
@@ -150,6 +157,7 @@ NORMAL_FORMS: dict[str, Callable[..., fx.Node | None]] = {
     "copy": lambda emit, meta, x, source, *_: emit.like(source, meta),
     "_to_copy": _converted,
     "sum": _sum,
+    "constant_pad_nd": _padded,
     "slice_backward": _slice_backward,
     "select_backward": _select_backward,
     "embedding": lambda emit, meta, table, index, *_: _gather_rows(emit, meta, table, 0, _vector(emit, index)),

@@ -10,13 +10,13 @@ from torch import Tensor, fx
 
 from ..ops.nn.row_program import saved_registers
 from . import guards
+from .agreement import TOLERANCES
 from .fusion.regions import RowProgram
 from .internals import aten, direct_call
-from .nodes import Role, is_aten, is_tensor, meta_of, name_of, shape_of, stage
+from .nodes import Role, allocates, is_tensor, meta_of, name_of, shape_of, stage
 from .passes import Optimizations
 from .passes.hoisting import STEP
 from .sizes import Size, evaluate
-from .tracing.schemas import schema_of
 from .tracing.tracer import Recording
 
 _VIEWS = {"reshape", "permute", "expand", "slice", "select"}
@@ -127,7 +127,7 @@ def _fresh(results: Sequence[fx.Node]) -> list[bool]:
 def _allocates(node: Any) -> bool:
     if name_of(node) == "getitem":
         return isinstance(node.args[0].target, RowProgram)
-    return "channels" in node.meta or (is_aten(node) and not schema_of(node.target).view)
+    return allocates(node)
 
 
 class Program:
@@ -147,6 +147,10 @@ class Program:
         values = self._weights | dict(zip(self.graph.inputs, inputs, strict=True))
         values = self.graph.stages[Role.CONTEXT].extend(values, sizes)
         return self._step.function(sizes, *map(values.__getitem__, self._step.sources))
+
+    def tolerance(self, of_the_trace: float) -> float:
+        """How far it may be from the call that was traced."""
+        return TOLERANCES[torch.bfloat16] if self.graph.optimizations.bfloat16 else of_the_trace
 
     def solver(
         self, context: Sequence[Tensor], times: Sequence[float], sizes: Sizes

@@ -98,6 +98,12 @@ def memory_order(meta: TensorMeta) -> list[int]:
     return list(axes) if None in meta.strides else sorted(axes, key=lambda axis: -magnitude(meta.strides[axis]))
 
 
+def dense_strides(shape: Shape, order: Sequence[int]) -> list[Dim]:
+    """Those of a tensor with no gaps, whose axes lie in this order in memory."""
+    strides = dict(zip(order, contiguous([shape[axis] for axis in order]), strict=True))
+    return [strides[axis] for axis in range(len(shape))]
+
+
 def strided_views(base: TensorMeta, result: TensorMeta) -> list[View]:
     """`as_strided` as ordinary views of the tensor that owns the memory. Autograd uses it after a write to a slice."""
     try:

@@ -179,8 +179,7 @@ class _Builder:
             if node.target is layers.linear:
                 layout = self._linear(space, shape, *node.args[1:])
             elif name_of(node) in ("mm", "bmm"):
-                factors = node.args[1:3] if node.target is layers.bmm else node.args
-                layout = self._product(space, shape, *factors)
+                layout = self._product(space, shape, *node.args)
             elif expr := formula_of(node, self.dtype):
                 layout = self._formula(node, expr, space)
             else:

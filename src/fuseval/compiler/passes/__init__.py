@@ -15,9 +15,13 @@ from ..triton import fuse_for_triton
 from .epilogues import fuse_epilogues
 from .fourier import truncate_transforms
 from .hoisting import tabulate_time
+from .in_place import write_in_place
 from .indices import trust_indices
-from .layers import use_layer_kernels
+from .layers import multiply_in_bfloat16, use_layer_kernels
 from .layouts import restore_layouts
+from .moments import use_moments
+from .products import use_product_kernels
+from .strides import follow_strides
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Optimizations:
     row_fusion: bool = False  # row programs, for graphs with many narrow rows; it needs `kernels`
     winograd: bool = False
     outputs_escape: bool = False  # unseen Python gets the results, and may compare them
+    bfloat16: bool = False  # for the products in our linear layers
     inductor: bool = False
     triton: bool = False  # generated kernels, on a GPU
 
@@ -46,7 +51,12 @@ PASSES = [
     Pass("triton", lambda graph, _: fuse_for_triton(graph), "triton"),
     Pass("layouts", lambda graph, _: restore_layouts(graph)),
     Pass("rows", lambda graph, _: fuse_rows(graph), "row_fusion"),
+    Pass("products", lambda graph, _: use_product_kernels(graph), "kernels"),
+    Pass("bfloat16", lambda graph, _: multiply_in_bfloat16(graph), "bfloat16"),
+    Pass("strides", lambda graph, _: follow_strides(graph), "kernels"),
+    Pass("moments", lambda graph, _: use_moments(graph), "kernels"),
     Pass("epilogues", lambda graph, _: fuse_epilogues(graph), "kernels"),
+    Pass("in place", lambda graph, _: write_in_place(graph), "kernels"),
 ]
 
 

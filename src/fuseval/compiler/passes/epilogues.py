@@ -15,8 +15,8 @@ from ..emitter import FULL
 from ..formulas import formula_of
 from ..ir import Expr
 from ..nodes import added, instead, is_tensor, meta_of, shape_of, stage, typed
-from ..sizes import Dim, Inexact, Shape, contiguous, magnitude, product, quotient, reshaped_strides
-from ..views import EXPAND, PERMUTE, RESHAPE, memory_order
+from ..sizes import Dim, Inexact, Shape, magnitude, product, quotient, reshaped_strides
+from ..views import EXPAND, PERMUTE, RESHAPE, dense_strides, memory_order
 
 _FEWEST_CHANNELS = 8  # in the rows of a chain with no layer; torch is as fast on narrower ones
 
@@ -46,6 +46,13 @@ class _Read(NamedTuple):
     order: tuple[int, ...]
     operand: Operand
 
+    @property
+    def is_spread(self) -> bool:
+        return product(self.shape) != product(shape_of(self.source))
+
+
+_Value = tuple[Any, bool]  # an input of an `_Op`, and whether it is wide
+
 
 def fuse_epilogues(graph: fx.Graph) -> None:
     position = {node: number for number, node in enumerate(graph.nodes)}
@@ -53,7 +60,7 @@ def fuse_epilogues(graph: fx.Graph) -> None:
     for node in [node for node in graph.nodes if node.target in layers.LAYERS and typed(node)]:
         chain = _Chain(node.meta["channels"], taken)
         chain.members[node] = _Member(None, shape_of(node), list(meta_of(node).strides), True)
-        if len(nodes := chain.longest(node, position)) > 1:
+        if node.users and len(nodes := chain.longest(node, position)) > 1:
             chain.replace(nodes, position)
     for node in list(graph.nodes):
         if node in position and node not in taken and node.users and typed(node) and formula_of(node, torch.float32):
@@ -67,9 +74,8 @@ def _start_without_a_layer(node: fx.Node, position: dict[fx.Node, int], taken: s
     )
     shape = max(shape_of(largest), shape_of(node), key=lambda shape: magnitude(product(shape)))
     order = memory_order(meta_of(largest)) if shape == shape_of(largest) else range(len(shape))
-    dense = contiguous([shape[axis] for axis in order])
-    strides = [stride for _, stride in sorted(zip(order, dense, strict=True), key=lambda pair: pair[0])]
-    widths = [width for width in dict.fromkeys([product(shape), *dense]) if isinstance(width, int)]
+    strides = dense_strides(shape, order)
+    widths = sorted({width for width in [product(shape), *strides] if isinstance(width, int)}, reverse=True)
     chains = []
     for channels in (width for width in widths if width >= _FEWEST_CHANNELS):
         chain = _Chain(channels, taken)
@@ -77,7 +83,7 @@ def _start_without_a_layer(node: fx.Node, position: dict[fx.Node, int], taken: s
             chain.members[node] = chain.lowered(node, _Member(None, shape, strides, True))
             chains.append((chain.longest(node, position), chain))
     if chains:
-        nodes, chain = max(chains, key=lambda pair: len(pair[0]))
+        nodes, chain = max(chains, key=lambda pair: (len(pair[0]), -pair[1].copied))
         if sum(member.target not in (RESHAPE, PERMUTE) for member in nodes) > 1:
             chain.replace(nodes, position)
 
@@ -88,6 +94,7 @@ class _Chain:
         self.taken = taken
         self.members: dict[fx.Node, _Member] = {}
         self.ops: list[_Op] = []
+        self.copied = 0  # values of operands that have to be spread
 
     def longest(self, first: fx.Node, position: dict[fx.Node, int]) -> list[fx.Node]:
         """The most nodes from `first` on, of which only the last is used elsewhere."""
@@ -141,33 +148,46 @@ class _Chain:
 
     def lowered(self, node: fx.Node, like: _Member) -> _Member:
         root = formula_of(node, torch.float32)
-        known: dict[Expr, tuple[Any, bool]] = {}
-
-        def lower(expr: Any) -> tuple[Any, bool]:
-            if not isinstance(expr, Expr):
-                return expr, False
-            if expr not in known:
-                known[expr] = self._leaf(expr.source, like) if expr.source else compute(expr)
-            return known[expr]
-
-        def compute(expr: Any) -> tuple[Any, bool]:
-            inputs, widths = zip(*map(lower, expr.operands), strict=True)
-            reduces = isinstance(expr.op, Reduction)
-            if reduces and not (
-                widths[0] and expr.operands[0].shape == like.shape and expr.shape == self._narrowed(like)
-            ):
-                raise _Unfit
-            self.ops.append(_Op(expr.op, any(widths) and not reduces, inputs))
-            return len(self.ops) - 1, self.ops[-1].wide
-
         if root is None:
             raise _Unfit
-        value, wide = lower(root)
+        inlined = [source for source in node.all_input_nodes if self._may_inline(source, node, like)]
+        value, wide = self._lower(root, like, {}, inlined)
         if root.shape != (like.shape if wide else self._narrowed(like)) or (wide and shape_of(node) != like.shape):
             raise _Unfit
         return like._replace(value=value, wide=wide)
 
-    def _leaf(self, source: Any, like: _Member) -> tuple[Any, bool]:
+    def _may_inline(self, source: fx.Node, user: fx.Node, like: _Member) -> bool:
+        """Whether an operand that only `user` needs is better computed here than written and read again."""
+        alone = len(source.users) == 1 and source not in self.members and source not in self.taken
+        room = len(self.ops) < MOST_REGISTERS // 6
+        return alone and room and stage(source) == stage(user) and shape_of(source) == like.shape
+
+    def _lower(self, expr: Any, like: _Member, known: dict[Expr, _Value], inlined: Sequence[fx.Node]) -> _Value:
+        if not isinstance(expr, Expr):
+            return expr, False
+        if expr in known:
+            return known[expr]
+        if expr.source:
+            known[expr] = (expr.source in inlined and self._inlined(expr.source, like)) or self._leaf(expr.source, like)
+            return known[expr]
+        inputs, widths = zip(*(self._lower(operand, like, known, inlined) for operand in expr.operands), strict=True)
+        reduces = isinstance(expr.op, Reduction)
+        whole: Any = expr.operands[0]
+        if reduces and not (widths[0] and whole.shape == like.shape and expr.shape == self._narrowed(like)):
+            raise _Unfit
+        self.ops.append(_Op(expr.op, any(widths) and not reduces, inputs))
+        known[expr] = len(self.ops) - 1, self.ops[-1].wide
+        return known[expr]
+
+    def _inlined(self, source: fx.Node, like: _Member) -> _Value | None:
+        formula = formula_of(source, torch.float32)
+        if formula is None or formula.shape != like.shape or any(s in self.members for s in source.all_input_nodes):
+            return None
+        with contextlib.suppress(_Unfit):
+            return self._lower(formula, like, {}, ())
+        return None
+
+    def _leaf(self, source: Any, like: _Member) -> _Value:
         if source in self.members:
             member = self.members[source]
             if not member.wide and shape_of(source) != self._narrowed(member):
@@ -178,6 +198,7 @@ class _Chain:
         read = self._read(_unexpanded(source), like) or self._read(source, like)
         if read is None:
             raise _Unfit
+        self.copied += magnitude(product(read.shape)) if read.is_spread else 0
         return read, read.operand.wide
 
     def _read(self, source: fx.Node, like: _Member) -> _Read | None:
@@ -189,12 +210,13 @@ class _Chain:
         order = tuple(sorted(range(len(shape)), key=lambda axis: -magnitude(strides[axis])))
         if own == shape:
             return _Read(source, own, order, Operand(1, NEVER, True))
-        # It has to vary along all the channels or none, and along one unbroken run of the other axes.
+        # It has to vary along one unbroken run of the rows' axes. If it varies along some channels, it is spread.
         inside = self._channel_axes(like)
         rows = [axis for axis in order if own[axis] != 1 and axis not in inside]
-        wide = all(own[axis] != 1 for axis in inside)
+        wide = any(own[axis] != 1 for axis in inside)
+        spread = tuple(shape[axis] if wide and axis in inside else size for axis, size in enumerate(own))
         unbroken = all(strides[outer] == strides[inner] * shape[inner] for outer, inner in itertools.pairwise(rows))
-        if not unbroken or (not wide and any(own[axis] != 1 for axis in inside)):
+        if not unbroken or spread == shape:
             return None
         repeat = quotient(strides[rows[-1]], self.channels) if rows else NEVER
         period = product([shape[axis] for axis in rows])
@@ -202,7 +224,7 @@ class _Chain:
             period = NEVER
         if not (isinstance(repeat, int) and isinstance(period, int)):
             return None
-        return _Read(source, own, order, Operand(repeat, period, wide))
+        return _Read(source, spread, order, Operand(repeat, period, wide))
 
     def replace(self, nodes: list[Any], position: dict[fx.Node, int]) -> None:
         """Put one kernel in the place of the last node."""
@@ -223,8 +245,10 @@ class _Chain:
         position[fused] = position[last]
         last.replace_all_uses_with(fused)
         self.taken.update([*nodes, fused])
-        for node in reversed(nodes):
-            node.graph.erase_node(node)
+        sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in nodes)
+        for node in [*reversed(nodes), *sources]:
+            if node.op == "call_function" and not node.users and not node.meta.get("effect"):
+                node.graph.erase_node(node)
 
 
 def _layout(member: _Member) -> list[tuple[int, Dim, Dim]]:
@@ -245,13 +269,13 @@ def _unexpanded(node: Any) -> fx.Node:
 
 def _operand(node: fx.Node, read: _Read) -> fx.Node:
     varying = [axis for axis in read.order if read.shape[axis] != 1]
-    if varying == sorted(varying):
+    if varying == sorted(varying) and not read.is_spread:
         return read.source
-    return added(node, _permuted, read.source, len(read.shape) - len(shape_of(read.source)), list(read.order))
+    return added(node, _permuted, read.source, list(read.shape), list(read.order))
 
 
-def _permuted(operand: Tensor, missing: int, order: list[int]) -> Tensor:
-    return (operand[(None,) * missing] if missing else operand).permute(order).contiguous()
+def _permuted(operand: Tensor, shape: list[int], order: list[int]) -> Tensor:
+    return operand.expand(shape).permute(order).contiguous()
 
 
 def _assemble(ops: Sequence[_Op], result: Any, has_layer: bool) -> tuple[list[_Read], Tensor | None]:

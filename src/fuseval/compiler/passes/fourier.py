@@ -1,21 +1,22 @@
 """Real Fourier transforms of which only a few modes matter, as in a neural operator, become matrix products.
 
-That takes the last two axes; torch transforms any others. Forwards, the graph shows which modes are read. Backwards,
-models fill their spectrum in too many ways, so each call looks which modes are not zero.
+That takes the last two axes; torch transforms any others. The graph shows which modes of a forward transform are read,
+and which are written before an inverse one.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 
 from ...ops.nn import layers
+from ..emitter import FULL
 from ..internals import INVERSE_RFFT, RFFT, aten
-from ..nodes import added, instead, shape_of, typed
-from ..sizes import contiguous, is_static
+from ..nodes import added, arguments_of, instead, is_tensor, name_of, shape_of, typed
+from ..sizes import is_static
 from .rules import rewrite
 
 Modes = Sequence[Sequence[int]]  # for each transformed axis
@@ -24,7 +25,8 @@ Matrices = tuple[Tensor | None, Tensor]  # for the last axis but one, if it is t
 
 def _pays(grid: Sequence[int], modes: Modes) -> bool:
     """An FFT takes about as long as 8 n log₂ n multiplications in a matrix product."""
-    (height, width), (rows, columns) = (1, *grid)[-2:], (0, *map(len, modes))[-2:]
+    height, width = (1, *grid)[-2:]
+    rows, columns = (0, *map(len, modes))[-2:]
     products = 2 * width * (rows * (height + 2 * columns) or columns)
     return all(modes) and products < 8 * height * width * math.log2(height * width)
 
@@ -45,16 +47,11 @@ def _matrices(grid: Sequence[int], modes: Modes, normalization: int, inverse: bo
 
 
 def _mixed(x: Tensor, matrix: Tensor | None) -> Tensor:
-    """`matrix @ x`."""
-    if matrix is None:
-        return x
-    shape = [*x.shape[:-2], len(matrix), x.shape[-1]]
-    return layers.mix_planes((shape, contiguous(shape), None, ()), x.reshape(-1, *x.shape[-2:]), matrix, None)
+    return x if matrix is None else layers.along(x, matrix, -2)
 
 
 def _times(x: Tensor, packed: Tensor, rows: Sequence[int], columns: int) -> Tensor:
-    shape = [*rows, columns]
-    return layers.linear((shape, contiguous(shape), None, ()), x.reshape(math.prod(rows), -1), packed, None, columns)
+    return layers.linear(layers.dense([*rows, columns]), x.reshape(math.prod(rows), -1), packed, None, columns)
 
 
 def _some_modes(x: Tensor, matrices: Matrices, modes: Modes) -> Tensor:
@@ -66,23 +63,21 @@ def _some_modes(x: Tensor, matrices: Matrices, modes: Modes) -> Tensor:
     return out
 
 
-def _from_few_modes(spectrum: Tensor, known: dict[Any, Matrices], axes: Any, normalization: int, width: int) -> Tensor:
-    spectrum, grid = spectrum.resolve_conj(), [*spectrum.shape[-len(axes) : -1], width]
-    planes = torch.view_as_real(spectrum).flatten(0, -2 - len(grid[-2:]))
-    used = np.atleast_2d(np.logical_or(planes.amax(0).numpy(), planes.amin(0).numpy()).any(-1))
-    rows, columns = np.flatnonzero(used.any(1)).tolist(), int(np.flatnonzero(used.any(0)).max(initial=-1)) + 1
-    if not _pays(grid, modes := (tuple(rows), range(columns))[-len(axes) :]):
-        return INVERSE_RFFT(spectrum, axes, normalization, width)
-    if len(known) > 8:  # the zeros follow the data
-        known.clear()
-    down, across = known[modes] = known.get(modes) or _matrices(grid, modes, normalization, inverse=True)
-    block = spectrum[..., :columns]
+def _from_few_modes(
+    blocks: Sequence[Tensor], picks: Tensor | None, matrices: Matrices, sizes: Sequence[int], width: int
+) -> Tensor:
+    """`picks` counts through the blocks' modes from 1, with 0 for a zero. It gives a spectrum of these `sizes`."""
+    modes = torch.cat([block.resolve_conj().flatten(-len(sizes)) for block in blocks], -1)
+    if picks is not None:
+        modes = torch.nn.functional.pad(modes, (1, 0)).index_select(-1, picks)
+    spectrum = modes.unflatten(-1, sizes)
+    down, across = matrices
     if down is None:
-        return _times(torch.view_as_real(block), across, block.shape[:-1], width)
-    block = block.narrow(-2, rows[0], len(rows)) if rows[-1] - rows[0] < len(rows) else block[..., rows, :]
-    block = torch.fft.ifftn(block, dim=axes[:-2], norm="forward") if len(axes) > 2 else block
-    parts = _times(torch.view_as_real(block), across, block.shape[:-1], 2 * width)
-    return _mixed(parts.view(*block.shape[:-2], -1, width), down)
+        return _times(torch.view_as_real(spectrum), across, spectrum.shape[:-1], width)
+    if len(sizes) > 2:
+        spectrum = torch.fft.ifftn(spectrum, dim=tuple(range(-len(sizes), -2)), norm="forward")
+    parts = _times(torch.view_as_real(spectrum), across, spectrum.shape[:-1], 2 * width)
+    return _mixed(parts.view(*spectrum.shape[:-2], -1, width), down)
 
 
 def _takes(image: fx.Node, axes: Sequence[int]) -> bool:
@@ -123,15 +118,69 @@ def _forward(node: fx.Node, *_: Any) -> fx.Node | None:
     x, axes, normalization = chain[0].args[:3]
     if not _takes(x, axes):
         return None
-    kept, first = _kept(chain[0], chain[1:]), axes[0]
-    grid, modes = shape_of(x)[first:], kept[first:]
+    kept = _kept(chain[0], chain[1:])
+    first = axes[0]
+    grid = shape_of(x)[first:]
+    modes = kept[first:]
     if kept[:first] != _kept(chain[0], [])[:first] or not _pays(grid, modes):
         return None
     return instead(node, _some_modes, x, added(node, _matrices, grid, modes, normalization, False), modes)
 
 
-def _inverse(node: fx.Node, spectrum: fx.Node, axes: Sequence[int], *args: int) -> fx.Node | None:
-    return instead(node, _from_few_modes, spectrum, added(node, dict), axes, *args) if _takes(node, axes) else None
+def _only_places(node: Any, first: int) -> bool:
+    """Whether it moves values about, or adds zeros, along the axes from `first` on."""
+    name = name_of(node)
+    if name not in ("slice", "slice_scatter", "roll", "cat", "pad", "constant_pad_nd"):
+        return False
+    given = arguments_of(node)
+    rank = len(shape_of(node))
+    if "pad" in given:
+        zeros = given.get("mode", "constant") == "constant" and not given.get("value")
+        return zeros and len(given["pad"]) <= 2 * (rank - first)
+    axes = given["dims"] if name == "roll" else [given["dim"]]
+    alike = all(shape_of(source)[:first] == shape_of(node)[:first] for source in node.all_input_nodes)
+    return alike and bool(axes) and all(axis % rank >= first for axis in axes)
+
+
+def _origins(spectrum: fx.Node, first: int) -> tuple[list[fx.Node], Tensor]:
+    """The blocks that were placed in a spectrum, and for each mode its number among theirs; 0 for a zero."""
+    blocks: list[fx.Node] = []
+    count = 0
+
+    @functools.cache
+    def numbered(node: Any) -> Tensor:
+        nonlocal count
+        shape = (1,) * first + shape_of(node)[first:]
+        if node.target is FULL and node.args[1] == 0:
+            return torch.zeros(shape, dtype=torch.int64, device="cpu")
+        if _only_places(node, first) and all(map(is_tensor, node.all_input_nodes)):
+            return node.target(*fx.map_arg(node.args, numbered), **node.kwargs)
+        blocks.append(node)
+        count += math.prod(shape)
+        return torch.arange(count - math.prod(shape), count, device="cpu").view(shape) + 1
+
+    return blocks, numbered(spectrum)[(0,) * first]
+
+
+def _inverse(node: fx.Node, spectrum: fx.Node, axes: Sequence[int], normalization: int, width: int) -> fx.Node | None:
+    if not _takes(node, axes):
+        return None
+    grid = shape_of(node)[axes[0] :]
+    blocks, picks = _origins(spectrum, axes[0])
+    modes = []
+    for axis in range(-min(2, len(axes)), 0):
+        highest = picks.movedim(axis, 0).reshape(picks.shape[axis], -1).amax(1)
+        used = highest.argsort()[int((highest == 0).sum()) :]  # in the blocks' order, which often spares the picking
+        picks = picks.index_select(axis, used)
+        modes.append(used.tolist())
+    if not _pays(grid, modes) or not typed(*blocks, dtype=torch.complex64):
+        return None
+    count = sum(math.prod(shape_of(block)[axes[0] :]) for block in blocks)
+    in_order = torch.equal(picks.flatten(), torch.arange(count, device="cpu") + 1)
+    matrices = added(node, _matrices, grid, modes, normalization, True)
+    return instead(
+        node, _from_few_modes, blocks, None if in_order else picks.flatten(), matrices, [*picks.shape], width
+    )
 
 
 def truncate_transforms(graph: fx.Graph) -> None:

@@ -36,6 +36,7 @@ class Change(NamedTuple):
     name: str
     old: Any  # `ABSENT` stands for a missing entry
     new: Any
+    key: Any = None  # in a dict
 
 
 class _Entries:
@@ -229,7 +230,7 @@ class Snapshot:
             now = container if isinstance(container, dict) else dict(zip(keys or range(len(live)), live, strict=True))
             pairs = ((key, before.get(key, ABSENT), now.get(key, ABSENT)) for key in {**before, **now})
             changes = [
-                Change(".".join(filter(None, (name, key))) if isinstance(key, str) else name, old, new)
+                Change(".".join(filter(None, (name, key))) if isinstance(key, str) else name, old, new, key)
                 for key, old, new in pairs
                 if old is not new and not (type(old) is type(new) and type(old) in _SCALARS and old == new)
             ]

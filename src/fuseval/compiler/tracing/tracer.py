@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import random
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,11 +19,12 @@ from ..generators import get_state, owns_global_generators, same_state, set_stat
 from ..internals import sets_attributes, tree_flatten, uncompiled
 from .functions import Functions
 from .recorder import Recorder, is_writable
-from .snapshot import Change, Snapshot
+from .snapshot import ABSENT, Change, Snapshot
 from .trace import INPUT, Trace, located
 
 # Takes tensors. Returns the tensors of its result, and anything that describes the rest of it.
 Function = Callable[..., tuple[Sequence[Tensor], Any]]
+Inputs = Sequence[tuple[Tensor, torch.device]]  # a dry run's are on the meta device, and stand for others
 
 _MOST_ATTEMPTS = 4  # TorchScript folds constants in each of its first two runs
 _SETS_ATTRIBUTES: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -65,8 +67,11 @@ def dry_run(function: Function, expected: Trace, like: Recording, state: Snapsho
         got = _record(function, inputs, state, expected)
     except Unsupported:
         return False
-    same_trace = got.trace.steps == expected.steps and got.trace.integers == expected.integers
-    return same_trace and same_constants(got, like)
+    return _is_same(got, expected, like)
+
+
+def _is_same(got: Recording, trace: Trace, like: Recording) -> bool:
+    return got.trace.steps == trace.steps and got.trace.integers == trace.integers and same_constants(got, like)
 
 
 def same_constants(a: Recording, b: Recording) -> bool:
@@ -77,8 +82,9 @@ def same_constants(a: Recording, b: Recording) -> bool:
 
 
 def _record(
-    function: Function, inputs: Sequence[tuple[Tensor, torch.device]], state: Snapshot, expected: Trace | None
+    function: Function, inputs: Inputs, state: Snapshot, expected: Trace | None, memos: bool = True
 ) -> Recording:
+    """With `memos`, the call may note things by its sizes, if it then does the same with those notes as without."""
     for module in state.scripted:
         if module not in _SETS_ATTRIBUTES:
             _SETS_ATTRIBUTES[module] = sets_attributes(module)
@@ -90,7 +96,9 @@ def _record(
         try:
             outputs, structure = _run_recorded(function, inputs, functions)
             read = functions.touched.union(map(id, recorder.weights))
-            changes = [(change.name, _is_scratch(change, read)) for change in state.changes()]
+            noted = [change for change in state.changes() if memos and _is_memo(change, inputs)]
+            with_notes = state.retaken() if noted else None
+            changes = [(c.name, _is_scratch(c, read)) for c in state.changes() if not (noted and _is_memo(c, inputs))]
         finally:
             state.restore()
             survivors = recorder.release()
@@ -101,7 +109,7 @@ def _record(
     literals = [value.reshape(-1).view(torch.uint8).numpy().tobytes() for value in fetched(recorder.literals)]
     constants = hash((np.array(recorder.trace.floats).tobytes(), *literals))
     scratch = [name for name, _ in changes]
-    return Recording(
+    recording = Recording(
         recorder.trace,
         recorder.weights,
         constants,
@@ -113,11 +121,15 @@ def _record(
         scratch,
         recorder.literals,
     )
+    if with_notes:
+        with with_notes.reinstated():
+            again = _record(function, inputs, with_notes, expected, memos=False)
+        if not _is_same(again, recording.trace, recording):
+            raise LazyInit(f"the model keeps state between calls ({noted[0].name})")
+    return recording
 
 
-def _run_recorded(
-    function: Function, inputs: Sequence[tuple[Tensor, torch.device]], functions: Functions
-) -> tuple[list[Tensor], Any]:
+def _run_recorded(function: Function, inputs: Inputs, functions: Functions) -> tuple[list[Tensor], Any]:
     recorder = functions.recorder
     try:
         traced = [recorder.add_input(value, device) for value, device in inputs]
@@ -137,6 +149,14 @@ def _cause(error: Exception, recorder: Recorder) -> tuple[type[Unsupported], str
     if "not allocated yet" in str(error) or "Cannot access data pointer" in str(error):
         return Unsupported, located("the model reads a tensor's memory on the host", recorder.location)
     return ModelError, located(f"the model raised while it was traced ({describe(error)})", recorder.location)
+
+
+def _is_memo(change: Change, inputs: Inputs) -> bool:
+    """Whether a dict has gained an entry without tensors, under a key that holds the length of an input."""
+    if change.old is not ABSENT or any(isinstance(value, Tensor) for value in tree_flatten(change.new)[0]):
+        return False
+    lengths = {str(len(value)) for value, _ in inputs if value.dim()}
+    return not lengths.isdisjoint(re.findall(r"\d+", repr(change.key)))
 
 
 def _is_scratch(change: Change, read: set[int]) -> bool:

@@ -31,8 +31,16 @@ def _plain(value: Tensor | None) -> Tensor | None:
     return None if value is None else value.contiguous()
 
 
-def _dense_rows(value: Tensor) -> Tensor:
-    return value if value.stride(-1) == 1 else value.clone(memory_format=torch.contiguous_format)
+def _packable(matrices: Tensor) -> Tensor:
+    """With a stride of one along their rows or their columns."""
+    *_, rows, columns = matrices.shape
+    dense = (matrices.stride(-1) == 1 and columns > 1) or (matrices.stride(-2) == 1 and rows > 1)
+    return matrices if dense else matrices.clone(memory_format=torch.contiguous_format)
+
+
+def dense(shape: Ints) -> Result:
+    """For a contiguous result with no epilogue."""
+    return shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], None, ()
 
 
 def _start(result: Result, like: Tensor) -> tuple[Tensor, tuple[Tensor | None, list[Tensor]]]:
@@ -51,30 +59,63 @@ def pointwise(result: Result, channels: int) -> Tensor:
 def pack(matrix: Tensor) -> Tensor:
     """Lay a `(K, N)` matrix out for `linear`."""
     depth, columns = matrix.shape
-    out, matrix = matrix.new_empty(depth * _padded(columns)), matrix if 1 in matrix.stride() else matrix.contiguous()
+    out = matrix.new_empty(depth * _padded(columns))
+    matrix = _packable(matrix)
     cpu_kernels().pack(out, matrix, depth, columns, *matrix.stride())
     return out
+
+
+def paired(packed: Tensor, depth: int) -> Tensor:
+    """A packed matrix in bfloat16, with which `linear` rounds its input too. It needs `multiplies_bfloat16`."""
+    strips = torch.nn.functional.pad(packed.view(-1, depth, _STRIP).bfloat16(), (0, 0, 0, depth % 2))
+    return strips.unflatten(1, (-1, 2)).mT.flatten()
 
 
 def linear(result: Result, x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tensor:
     """`x @ matrix + bias` for `(M, K)` rows."""
     out, epilogue = _start(result, x)
-    cpu_kernels().linear(out, epilogue, x.contiguous(), packed, _plain(bias), *x.shape, columns)
+    cpu_kernels().linear(
+        out, epilogue, x.contiguous(), packed, _plain(bias), *x.shape, columns, packed.dtype != x.dtype
+    )
     return out
 
 
 def bmm(result: Result, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """`a @ b + bias[:, None]` for `(B, M, K)` and `(B, K, N)`."""
+    """`a @ b + bias[:, None]` for `(..., M, K)` and `(..., K, N)`, with one or two batch axes."""
     out, epilogue = _start(result, a)
-    a = _dense_rows(a)
-    b = b if b.stride(1) == 1 else _dense_rows(b)
-    cpu_kernels().bmm(out, epilogue, a, b, _plain(bias), (a.stride(), b.stride()), a.shape, b.shape[2])
+    b = _packable(b)
+    if a.dim() == 3:
+        a = a[None]
+        b = b[None]
+    cpu_kernels().bmm(out, epilogue, a, b, _plain(bias), (a.stride(), b.stride()), a.shape, b.shape[3])
     return out
 
 
 def mix_planes(result: Result, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A convolution with one tap that stays channels-first: each row is a whole plane."""
     return bmm(result, weight.flatten(1).expand(x.shape[0], -1, -1), x.flatten(2), bias)
+
+
+def along(x: Tensor, matrix: Tensor, axis: int) -> Tensor:
+    """Multiply each line of `x` along an axis by a `(new length, length)` matrix. The layout in memory stays."""
+    order = sorted(range(x.dim()), key=x.stride, reverse=True)
+    x = x.permute(order).contiguous()
+    at = order.index(axis % x.dim())
+    lines = x.view(math.prod(x.shape[:at]), x.shape[at], math.prod(x.shape[at + 1 :]))
+    result = dense([*x.shape[:at], len(matrix), *x.shape[at + 1 :]])
+    if lines.shape[2] == 1:
+        out = bmm(result, lines.permute(2, 0, 1), matrix.T[None], None)
+    else:
+        out = mix_planes(result, lines, matrix, None)
+    return out.permute(sorted(range(x.dim()), key=order.__getitem__))
+
+
+def complex_bmm(a: Tensor, b: Tensor) -> Tensor:
+    """The real and the imaginary part of `a` each meet both parts of `b`, which has to be contiguous."""
+    parts = torch.view_as_real(a.resolve_conj()).movedim(-1, 1)
+    right = torch.view_as_real(b.resolve_conj()).flatten(2)[:, None].expand(-1, 2, -1, -1)
+    products = bmm(dense([*parts.shape[:3], right.shape[3]]), parts, right, None).view(a.dtype)
+    return torch.add(products[:, 0], products[:, 1], alpha=1j)
 
 
 def transformed(size: Ints, stride: Ints) -> tuple[int, int]:
@@ -118,6 +159,22 @@ def convolution(
     return out
 
 
+def depthwise(result: Result, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Tensor) -> Tensor:
+    """A convolution with a `(taps, channels)` filter for each channel. `geometry` is `convolution_geometry`."""
+    out, epilogue = _start(result, x)
+    cpu_kernels().depthwise(out, epilogue, x.movedim(1, -1).contiguous(), weight, _plain(bias), geometry, *x.shape[:2])
+    return out
+
+
+def moments(x: Tensor, points: int, groups: int, members: int) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of `x`, read as `(samples, points, groups, members)`, for each sample and group."""
+    channels = groups * members
+    samples = x.numel() // (points * channels)
+    mean, variance = x.new_empty(2, samples, channels)
+    cpu_kernels().moments(mean, variance, x.contiguous(), samples, points, channels, members)
+    return mean[:, ::members], variance[:, ::members]
+
+
 def group_norm(
     result: Result, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, epsilon: float
 ) -> Tensor:
@@ -138,12 +195,21 @@ def layer_norm(
     return out
 
 
-def attention(result: Result, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """`softmax(scale q kᵀ) v` for `(B, heads, tokens, width)` inputs. The rows run over B, the tokens and the heads."""
+def attention(
+    result: Result, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float, nothing: float
+) -> Tensor:
+    """`softmax(scale q kᵀ + bias) v` for `(B, heads, tokens, width)` inputs; `nothing` where all keys are masked.
+
+    The rows run over B, the tokens and the heads.
+    """
     out, epilogue = _start(result, queries)
-    inputs = list(map(_dense_rows, (queries, keys, values)))
-    cpu_kernels().attention(out, epilogue, inputs, [v.stride() for v in inputs], queries.shape, keys.shape[2], scale)
+    count, width = values.shape[2:]
+    if bias is not None:
+        bias = _packable(bias.expand(*bias.shape[:-2], -1, count)).expand(*queries.shape[:3], count)
+    inputs = _packable(queries), keys, values, bias
+    strides = [(0, 0, 0, 0) if value is None else value.stride() for value in inputs]
+    cpu_kernels().attention(out, epilogue, inputs, strides, queries.shape, count, width, scale, nothing)
     return out
 
 
-LAYERS = linear, bmm, mix_planes, convolution, group_norm, layer_norm, attention
+LAYERS = linear, bmm, mix_planes, convolution, depthwise, group_norm, layer_norm, attention
