@@ -30,8 +30,10 @@ def run(options: argparse.Namespace) -> None:
 def _flow(epochs: int, folder: Path | None) -> None:
     print("A flow-matching surrogate for Burgers' equation: from the initial state to the state with shocks.\n")
     start, end = burgers(2176)
-    mean, std = end.mean(), end.std()
-    inputs, targets = start / start.std(), (end - mean) / std
+    mean = end.mean()
+    std = end.std()
+    inputs = start / start.std()
+    targets = (end - mean) / std
     training = DataLoader(TensorDataset(inputs[128:], targets[128:]), 32, shuffle=True)
     validation = DataLoader(TensorDataset(inputs[:128], targets[:128]), 32)
     model = Velocity()
@@ -51,7 +53,8 @@ def _flow(epochs: int, folder: Path | None) -> None:
     for epoch in range(1, epochs + 1):
         total = 0.0
         for condition, target in training:
-            noise, t = torch.randn_like(target), torch.rand(len(target))
+            noise = torch.randn_like(target)
+            t = torch.rand(len(target))
             loss = mse_loss(model(noise.lerp(target, t[:, None, None]), condition, t), target - noise)
             optimizer.zero_grad()
             loss.backward()
@@ -65,7 +68,8 @@ def _flow(epochs: int, folder: Path | None) -> None:
 
     sweep = evaluator.sweep(n_steps=[2, 5, 10, 20], solver=["euler", "midpoint"])
     print(f"\nError against cost:\n\n{sweep}")
-    evaluator.ensemble_size, evaluator.keep_worst = 8, 2
+    evaluator.ensemble_size = 8
+    evaluator.keep_worst = 2
     evaluator.metrics += ["crps", "coverage_50", "adjusted_ratio"]
     evaluator()
     print(f"\nAn ensemble of eight:\n\n{evaluator.report()}")

@@ -9,10 +9,14 @@ from torch import Tensor, nn
 
 def burgers(count: int) -> tuple[Tensor, Tensor]:
     """Random periodic states, and what `u_t + u u_x = viscosity u_xx` makes of them; each `(count, 1, 64)`."""
-    points, viscosity, duration, steps = 64, 0.04, 0.6, 150
+    points = 64
+    viscosity = 0.04
+    duration = 0.6
+    steps = 150
     k = torch.arange(points // 2 + 1.0)
     modes = torch.randn(count, 1, len(k), dtype=torch.cfloat) * ((k > 0) & (k < 5)) * 0.35 * points / k.clamp(min=1)
-    start, dt = torch.fft.irfft(modes), duration / steps
+    start = torch.fft.irfft(modes)
+    dt = duration / steps
     for _ in range(steps):  # Euler on the advection, with the diffusion solved exactly
         advection = 0.5j * k * torch.fft.rfft(torch.fft.irfft(modes) ** 2)
         modes = (modes - dt * advection) * torch.exp(-viscosity * k**2 * dt)
@@ -22,8 +26,11 @@ def burgers(count: int) -> tuple[Tensor, Tensor]:
 class Velocity(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        width, blocks, self.halo = 32, 4, 8
-        self.lift, self.out = nn.Conv1d(2, width, 7, padding=3), nn.Conv1d(width, 1, 3, padding=1)
+        width = 32
+        blocks = 4
+        self.halo = 8
+        self.lift = nn.Conv1d(2, width, 7, padding=3)
+        self.out = nn.Conv1d(width, 1, 3, padding=1)
         self.time = nn.Sequential(nn.Linear(1, 64), nn.SiLU(), nn.Linear(64, 2 * blocks * width))
         self.blocks = nn.ModuleList(nn.Conv1d(width, width, 5, padding=2) for _ in range(blocks))
 
@@ -41,7 +48,8 @@ def _energy_and_forces(
     batch: dict[str, Any], pair: Callable[[Tensor, Tensor], Tensor], training: bool
 ) -> dict[str, Tensor]:
     """From `pair(distance, silver atoms in the pair)`."""
-    positions, (i, j) = batch["pos"].detach().requires_grad_(), batch["edge_index"]
+    positions = batch["pos"].detach().requires_grad_()
+    (i, j) = batch["edge_index"]
     silver = (batch["atomic_numbers"] == 47).float()
     pairs = pair((positions[i] - positions[j]).norm(dim=1), silver[i] + silver[j]) / 2
     energy = pairs.new_zeros(len(batch["n_atoms"])).index_add(0, batch["batch"][i], pairs)
@@ -54,8 +62,10 @@ def _morse(distance: Tensor, silver: Tensor) -> Tensor:
 
 def clusters(count: int) -> dict[str, Any]:
     """A labelled batch of jittered clusters of 4 to 18 atoms, in eV and Å."""
-    sizes, hot = torch.randint(4, 19, (count,)), torch.rand(count) < 0.5
-    owner, sites = torch.repeat_interleave(sizes), torch.cartesian_prod(*[torch.arange(3.0)] * 3)
+    sizes = torch.randint(4, 19, (count,))
+    hot = torch.rand(count) < 0.5
+    owner = torch.repeat_interleave(sizes)
+    sites = torch.cartesian_prod(*[torch.arange(3.0)] * 3)
     jitter = torch.randn(len(owner), 3) * torch.where(hot, 0.16, 0.05)[owner, None]
     batch = {
         "pos": 2.8 * torch.cat([sites[:size] for size in sizes]) + jitter,

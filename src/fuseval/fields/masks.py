@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops.fallback import wide
-from .layouts import Layout
+from .layouts import LAYOUTS, Layout, ask_for_layout
 
 
 def boolean_mask(values: Any) -> Tensor:
@@ -36,8 +36,11 @@ def boolean_mask(values: Any) -> Tensor:
 
 def mask_and_weights(mask: Any, weights: Any, target: Tensor, layout: Layout) -> tuple[Tensor | None, Tensor | None]:
     """A boolean mask and float64 weights with an axis for each of the target's. Points of weight 0 are masked."""
+    mask = None if mask is None else boolean_mask(mask)
+    if layout.doubtful and (weights is not None or _fits_channels_last(mask, target)):
+        raise ask_for_layout(target.shape)
     if mask is not None:
-        mask = _aligned(boolean_mask(mask), "the mask has", target, layout)
+        mask = _aligned(mask, "the mask has", target, layout)
     if weights is None:
         return mask, None
     given = wide(weights.detach()) if isinstance(weights, Tensor) else torch.tensor(weights, dtype=torch.float64)
@@ -54,6 +57,13 @@ def mask_and_weights(mask: Any, weights: Any, target: Tensor, layout: Layout) ->
     if least == 0:
         mask = weights > 0 if mask is None else mask & (weights > 0).to(mask.device)
     return mask, weights
+
+
+def _fits_channels_last(mask: Tensor | None, target: Tensor) -> bool:
+    """Whether the mask lacks axes, and would lie along others if the channels came last."""
+    if mask is None or mask.dim() == target.dim():
+        return False
+    return any(LAYOUTS[name].aligned(mask, target) is not None for name in ("b*c", "bt*c"))
 
 
 def _aligned(values: Tensor, subject: str, target: Tensor, layout: Layout) -> Tensor:

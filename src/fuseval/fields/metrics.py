@@ -36,9 +36,11 @@ class Sums:
         self.has_ensemble = planes is None or bool(own)
         self.columns = {**columns, **own}
         stats = np.ascontiguousarray(columns["field"][:, chosen].T)
-        each, self.all = _named(stats), _named(np.add.reduce(stats, 1))
+        each = _named(stats)
+        self.all = _named(np.add.reduce(stats, 1))
         self.members = _named(columns["members"][:, chosen].sum(1).T) if "members" in columns else self.all
-        self.each, self.each_target_sum = each, each.points * each.target_mean
+        self.each = each
+        self.each_target_sum = each.points * each.target_mean
         self.each_target_squared = each.target_scatter + (self.each_target_sum * each.target_mean.conj()).real
         self.target_squared = np.add.reduce(self.each_target_squared)
 
@@ -66,7 +68,8 @@ def _h1_physical(s: Sums) -> np.ndarray:
 
 
 def _rel_max(s: Sums) -> np.ndarray:
-    each, points = s.each, s.all.points
+    each = s.each
+    points = s.all.points
     between = abs(each.target_mean - np.add.reduce(s.each_target_sum) / points)
     variance = np.add.reduce(each.points * between * between + each.target_scatter) / (points - 1)
     return np.maximum.reduce(each.maximum) / np.maximum(np.sqrt(variance), EPSILON)
@@ -123,7 +126,8 @@ def _ratio(s: Sums, factor: float) -> Measure:
 
 
 def _where_scored(formula: Callable[..., float], spread: np.ndarray, error: np.ndarray, points: np.ndarray) -> float:
-    spread, error = spread[points > 0], error[points > 0]
+    spread = spread[points > 0]
+    error = error[points > 0]
     return formula(spread, error) if len(error) and np.isfinite(spread + error).all() else np.nan
 
 

@@ -41,8 +41,11 @@ class Scorer:
         self.channels = Channels(fields)
         self.units = units_of(normalizer, self.channels, denormalize)
         self.target_normalized = target_normalized
-        self.spacing, self.bands = spacing, tuple(bands)
-        self.needs, self.of_ensemble, self.functions = set(), [], {}
+        self.spacing = spacing
+        self.bands = tuple(bands)
+        self.needs: set[str] = set()
+        self.of_ensemble: list[str] = []
+        self.functions: dict[str, Callable[..., Any]] = {}
         for name, function in self.metrics.items():
             if function is not None:
                 self.functions[name] = function
@@ -111,9 +114,13 @@ class Scorer:
         grid = shape[-max(1, target.dim() - 2) :]
         axes = len(grid) if "spacing" in self.needs or ("differences" in self.needs and len(grid) > 1) else 0
         scale, shift = units.maps(shape[1], target.device)
-        x, y, keep = prediction, target, truth.mask
+        x = prediction
+        y = target
+        keep = truth.mask
         if target.shape != shape:
-            x, y, keep = x.reshape(-1, *shape), y.reshape(shape), keep if keep is None else keep.reshape(shape)
+            x = x.reshape(-1, *shape)
+            y = y.reshape(shape)
+            keep = None if keep is None else keep.reshape(shape)
         columns = {"field": field_stats(x, y, scale, shift, keep, axes, weights)}
         if prediction is not members:
             columns["members"] = field_stats(members.reshape(-1, *shape), y, mask=keep, weights=weights)
@@ -190,7 +197,8 @@ class Scorer:
 
     def measures(self, sums: Sums, members: int, weights: np.ndarray | None = None) -> dict[str, Measure]:
         """The metrics in the order asked for. `weights` is each sample's weight in a mean over samples."""
-        out, scored = {}, np.sign(sums.all.points)
+        out = {}
+        scored = np.sign(sums.all.points)
         even = weights is None and np.count_nonzero(scored) == len(scored)
         weights = scored if weights is None else scored * weights
 

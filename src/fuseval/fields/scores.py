@@ -38,7 +38,8 @@ def score_fields(
     The keywords are those of `FlowEvaluator`. `mask` is True or 1 at the points to score. `condition` goes to
     the functions that declare it. With a time axis, each time is scored as a sample of its own.
     """
-    prediction, target = torch.as_tensor(prediction), torch.as_tensor(target)
+    prediction = torch.as_tensor(prediction)
+    target = torch.as_tensor(target)
     if prediction.shape != target.shape or not target.dim():
         raise ValueError(f"the prediction has shape {tuple(prediction.shape)} and the target {tuple(target.shape)}.")
     metrics = DEFAULT_FIELD_METRICS if metrics is None else metrics

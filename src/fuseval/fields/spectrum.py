@@ -72,5 +72,6 @@ def _modes(grid: torch.Size, whole: bool, device: torch.device) -> tuple[Tensor,
 def _weights(grid: torch.Size, whole: bool, edges: tuple[float, ...], device: torch.device) -> Tensor:
     """`(modes, 3)`: how often each mode counts in each band."""
     squared, copies = _modes(grid, whole, device)
-    low, high = squared < edges[0] ** 2, squared >= edges[1] ** 2
+    low = squared < edges[0] ** 2
+    high = squared >= edges[1] ** 2
     return torch.stack([low, ~(low | high), high], 1).double() * copies[:, None]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..report import Measure, Report
-from ..report.measure import jackknife, ratio
+from ..report.measure import ratio
 from ..runtime.columns import joined
 from ..runtime.loading import NoBatches
 from .accumulator import Share
@@ -40,42 +40,28 @@ def summarise(shares: Sequence[Share], scorer: Scorer, members: int, average: st
     repeated = [name for name in measures if name not in scorer.of_ensemble] if members > 1 else []
     if members > 1:
         measures["sample_spread"] = _sample_spread(sums, batch, weights)
-    by_sample = {name: _by_sample(measure, starts) for name, measure in measures.items()}
-    values = {name: measure.value() for name, measure in by_sample.items()}
+    valid = {"valid_leads": _valid_leads(measures, scorer.threshold, lead, starts)} if scorer.threshold else {}
+    by_sample = _by_sample(measures, starts)
+    values = _values(by_sample)
     if members > 1:  # in flowpde's order
         values |= {f"mean_{name}": values[name] for name in repeated}
         values["sample_spread"] = values.pop("sample_spread")
-    report = Report(values, by_sample, columns["index"][starts])
-    valid = {}
-    if scorer.threshold:
-        valid["valid_leads"] = _valid_leads(measures, scorer.threshold, lead, starts)
-        report.measures |= valid
-        report.metrics["valid_leads"] = valid["valid_leads"].value()
+    report = Report(values | _values(valid), by_sample | valid, columns["index"][starts])
 
     planes = scorer.channels.planes_by_field(columns["field"].shape[1])
     fields = {name: scorer.measures(Sums(columns, own, name), members, weights) for name, own in planes.items()}
-    for name, own in fields.items():
-        whole = {metric: _by_sample(measure, starts) for metric, measure in own.items()}
-        report.breakdowns.setdefault("field", {})[name] = _values(whole, slice(None), errors=time)
+    if fields:
+        report.breakdowns["field"] = {name: _of_field(_by_sample(own, starts), time) for name, own in fields.items()}
     if time:
         every = measures | {f"{name}/{metric}": own[metric] for name, own in fields.items() for metric in own}
         every["blown_up"] = Measure(ratio, (~np.isfinite(sums.all.squared) * scored, scored))
-        leads = np.split(lead.argsort(kind="stable"), np.bincount(lead).cumsum()[:-1])
-        report.breakdowns["lead"] = {str(at): _values(every, rows, errors=True) for at, rows in enumerate(leads, 1)}
-
+        report.breakdowns["lead"] = _by_lead(every, lead)
     sample = (lead == 0).cumsum() - 1
     for name, chosen in _groups(shares, columns["batch"][starts], columns["position"][starts]).items():
         own_values = _values(measures, chosen[sample]) | _values(valid, chosen)
         report.breakdowns.setdefault("group", {})[name] = own_values
         report.metrics |= {f"{name}/{metric}": value for metric, value in own_values.items()}
-    if pooled:
-        points = sums.all.points.sum() + 0 * columns["l1_error"].sum()  # the zero carries a NaN over
-        report.calibration["rank_histogram"] = (pooled["ranks"] / points).tolist()
-        report.calibration |= {
-            "nominal": [i / 10 for i in range(1, 10)],
-            "empirical": (pooled["covered"] / points).tolist(),
-        }
-    report.calibration |= _spectra(shares, scorer)
+    report.calibration = _calibration(pooled, sums) | _spectra(shares, scorer)
     report.fields = on_host(worst_of([share.worst for share in shares], keep_worst))
     return report
 
@@ -89,19 +75,48 @@ def _sample_spread(sums: Sums, batch: np.ndarray, weights: np.ndarray) -> Measur
     return Measure(weighted_mean, terms, additive=False)
 
 
-def _by_sample(measure: Measure, starts: np.ndarray) -> Measure:
+def _by_sample(measures: Measures, starts: np.ndarray) -> dict[str, Measure]:
     """With each sample's leads added up. They are not independent, so a standard error has to leave them out as one."""
-    if not measure.additive or len(starts) == len(measure.terms[0]):
-        return measure
-    return measure._replace(terms=[np.add.reduceat(term, starts) for term in measure.terms])
+
+    def added_up(measure: Measure) -> Measure:
+        if not measure.additive or len(starts) == len(measure.terms[0]):
+            return measure
+        return measure._replace(terms=[np.add.reduceat(term, starts) for term in measure.terms])
+
+    return {name: added_up(measure) for name, measure in measures.items()}
 
 
-def _values(measures: Measures, rows: np.ndarray | slice, errors: bool = False) -> dict[str, float]:
-    parts = {name: measure._replace(terms=[term[rows] for term in measure.terms]) for name, measure in measures.items()}
-    values = {name: part.value() for name, part in parts.items()}
-    if errors:
-        values |= {f"{name}/standard_error": jackknife(part.leave_one_out(part.scored)) for name, part in parts.items()}
-    return values
+def _values(measures: Measures, rows: np.ndarray | None = None) -> dict[str, float]:
+    return {name: measure.value(rows) for name, measure in measures.items()}
+
+
+def _of_field(measures: Measures, with_errors: bool) -> dict[str, float]:
+    errors = {f"{name}/standard_error": own.standard_error() for name, own in measures.items() if with_errors}
+    return _values(measures) | errors
+
+
+def _by_lead(measures: Measures, lead: np.ndarray) -> dict[str, dict[str, float]]:
+    """The values and standard errors at each lead, counted from 1."""
+    both = {name: _at_each_lead(measure, lead) for name, measure in measures.items()}
+    columns = {name: values for name, (values, _) in both.items()}
+    columns |= {f"{name}/standard_error": errors for name, (_, errors) in both.items()}
+    rows = np.stack(list(columns.values()), 1).tolist()
+    return {str(number): dict(zip(columns, row, strict=True)) for number, row in enumerate(rows, 1)}
+
+
+def _at_each_lead(measure: Measure, lead: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`Measure.value` and `Measure.standard_error`, for all leads at once."""
+    leads = lead.max() + 1
+    if not measure.additive:
+        return np.array([measure.value(lead == at) for at in range(leads)]), np.full(leads, np.nan)
+    totals = [np.bincount(lead, term) for term in measure.terms]
+    left_out = measure.formula(*(total[lead] - term for total, term in zip(totals, measure.terms, strict=True)))
+    left_out = left_out[measure.scored]
+    at = lead[measure.scored]
+    count = np.bincount(at, minlength=leads)
+    mean = np.bincount(at, left_out, leads) / count
+    variance = np.bincount(at, (left_out - mean[at]) ** 2, leads) / count
+    return measure.formula(*totals), np.where(count > 1, np.sqrt((count - 1) * variance), np.nan)
 
 
 def _valid_leads(measures: Measures, threshold: Mapping[str, float], lead: np.ndarray, starts: np.ndarray) -> Measure:
@@ -125,6 +140,18 @@ def _groups(shares: Sequence[Share], batch: np.ndarray, position: np.ndarray) ->
         return {}
     own = np.array([labels.get(sample) for sample in zip(batch.tolist(), position.tolist(), strict=True)], object)
     return {name: own == name for name in sorted(set(labels.values()))}
+
+
+def _calibration(pooled: Mapping[str, np.ndarray], sums: Sums) -> dict[str, list[float]]:
+    """An ensemble's rank histogram and reliability curve."""
+    if not pooled:
+        return {}
+    points = sums.all.points.sum() + 0 * sums.columns["l1_error"].sum()  # the zero carries a NaN over
+    return {
+        "rank_histogram": (pooled["ranks"] / points).tolist(),
+        "nominal": [tenths / 10 for tenths in range(1, 10)],
+        "empirical": (pooled["covered"] / points).tolist(),
+    }
 
 
 def _spectra(shares: Sequence[Share], scorer: Scorer) -> dict[str, list[float]]:

@@ -48,7 +48,8 @@ def _whole_samples(scorer: Scorer, members: Tensor, truth: Truth) -> Columns:
     target = truth.target
     mask = truth.mask
     if scorer.units.function is None:  # a large mean would round the error away
-        members, target = wide(members), wide(target)
+        members = wide(members)
+        target = wide(target)
     members, target = scorer.physical(members, truth._replace(target=target))
     fields = {"prediction": members.mean(0), "target": target.to(members.dtype)}
     fields |= {"spread": members.std(0)} if len(members) > 1 else {}

@@ -103,7 +103,8 @@ class FlowEvaluator(SurrogateEvaluator):
         solvers = np.atleast_1d(self.solver if solver is None else solver).tolist()
         if self.times is not None or not (counts and solvers) or not set(solvers) <= TABLES.keys():
             raise ValueError(f"a sweep needs step counts rather than times=, and solvers among {', '.join(TABLES)}.")
-        rows, trial = Sweep(), copy.copy(self)
+        rows = Sweep()
+        trial = copy.copy(self)
         for trial.solver, trial.n_steps in itertools.product(solvers, counts):
             stages = len(TABLES[trial.solver])
             calls = (trial.n_steps - 1) * stages + (1 if self.euler_last else stages)

@@ -23,7 +23,8 @@ class Noise:
         return Noise, ()
 
     def release(self) -> None:
-        self._kept, self._witness = {}, None
+        self._kept = {}
+        self._witness = None
 
     def drawer(
         self, objective: Any, seed: int, members: int, device: torch.device, dtype: torch.dtype
@@ -47,7 +48,8 @@ class Noise:
             ]
             noise = delivered(torch.cat(draws) if len(draws) > 1 else draws[0], device, dtype).view(members, *shape)
             if noise.nbytes <= room:
-                kept[key], room = noise.clone(), room - noise.nbytes
+                kept[key] = noise.clone()
+                room = room - noise.nbytes
             return noise
 
         return draw
@@ -55,7 +57,8 @@ class Noise:
     def _kept_for(self, settings: Any, first: Tensor) -> dict[Any, Tensor]:
         """What is kept holds only while the seed and the source give the same first draw."""
         if self._witness is None or self._witness[0] != settings or not torch.equal(self._witness[1], first):
-            self._kept, self._witness = {}, (settings, first)
+            self._kept = {}
+            self._witness = (settings, first)
         return self._kept
 
 

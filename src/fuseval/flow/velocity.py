@@ -20,7 +20,8 @@ class VelocityField(nn.Module):
 
     def __init__(self, model: nn.Module, call: Callable[[Any, Tensor, Any, Tensor], Tensor] | None = None) -> None:
         super().__init__()
-        self.model, self.call = model, call
+        self.model = model
+        self.call = call
 
     def forward(self, x: Tensor, condition: Any, t: Tensor) -> Tensor:
         return self.model(x, condition, t) if self.call is None else self.call(self.model, x, condition, t)

@@ -1,6 +1,7 @@
 """Validation by rolling out: feed each prediction back, and score it lead by lead."""
 
-import itertools
+import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Real
@@ -26,12 +27,22 @@ from ..runtime.plan import READ_AHEAD_BYTES
 from .shapes import fitted
 from .trajectories import Stepping, Trajectories
 
+# The arguments that only a sampled model has a use for, with their defaults.
+_OF_SAMPLING = {
+    name: inspect.signature(FlowEvaluator).parameters[name].default
+    for name in ("n_steps", "solver", "times", "euler_last", "ensemble_size", "noise_scale", "decode", "latent_shape")
+}
+
 
 class Rollout(NamedTuple):
     """A batch's trajectories, and the way to the model's input for their next lead."""
 
     trajectories: Trajectories
     draws: Callable[[Trajectories], Draws]
+
+    @property
+    def nbytes(self) -> int:
+        return _bytes(self.trajectories.samples) * self.trajectories.stepping.members
 
 
 class RolloutEvaluator(FlowEvaluator):
@@ -94,13 +105,7 @@ class RolloutEvaluator(FlowEvaluator):
         self._check_count("n_leads", 1, optional=True)
         self._check_count("leads_per_call", 1)
         if not self._is_sampled():
-            if self.solver_kwargs:
-                raise TypeError(f"RolloutEvaluator got an unexpected keyword argument {min(self.solver_kwargs)!r}.")
-            if self.ensemble_size != 1 or self.decode is not None:
-                raise ValueError(
-                    "ensemble_size= and decode= need a model that is sampled; got a deterministic one. "
-                    "Pass a VelocityField or an object with sample(), without call=."
-                )
+            self._refuse_sampling()
         scorer = super()._scorer()
         scorer.ensembles_by_field = True
         scorer.needs.add("layout")
@@ -114,6 +119,17 @@ class RolloutEvaluator(FlowEvaluator):
                         f"metrics {', '.join(scorer.metrics)}."
                     )
         return scorer
+
+    def _refuse_sampling(self) -> None:
+        if self.solver_kwargs:
+            raise TypeError(f"RolloutEvaluator got an unexpected keyword argument {min(self.solver_kwargs)!r}.")
+        for name, default in _OF_SAMPLING.items():
+            value = getattr(self, name)
+            if value is not None and (default is None or value != default):
+                raise ValueError(
+                    f"{name}= needs a model that is sampled; got a deterministic one. Pass a VelocityField or an "
+                    "object with sample(), without call=. The length of the rollout is n_leads=."
+                )
 
     def _workload(self, scorer: Scorer) -> RowWorkload:
         if self._is_sampled():
@@ -147,7 +163,9 @@ class RolloutEvaluator(FlowEvaluator):
         draws = self._sampled(workload) if workload.samples else self._predicted(workload)
         for samples in batches:
             samples = fitted(samples, self.n_leads)
-            yield Rollout(Trajectories(samples.owned() if _is_small(samples) else samples, stepping), draws)
+            if _bytes(samples) < READ_AHEAD_BYTES:  # the loader may be asked for more while this one is in use
+                samples = samples.owned()
+            yield Rollout(Trajectories(samples, stepping), draws)
 
     def _predicted(self, prediction: Prediction) -> Callable[[Trajectories], Draws]:
         names = declared(self.call)
@@ -174,17 +192,17 @@ class RolloutEvaluator(FlowEvaluator):
 
     def _pairs(self, one: Pass[Draws], batches: Iterator[Rollout]) -> Iterator[Pair]:
         """Several small batches advance together where a program serves them, so that their rows can be merged."""
-        for number in itertools.count():
-            rollouts = _read(one, batches, ahead=one.is_compiled() and not one.pauses)
-            if not rollouts:
-                return
-            if not number:
-                one.count *= rollouts[0].trajectories.samples.place.leads
-            while rollouts := [rollout for rollout in rollouts if not rollout.trajectories.done]:
-                waiting = iter(rollouts)
-                for draws, outputs in one.map(iter([rollout.draws(rollout.trajectories) for rollout in rollouts])):
-                    for expected, rows in draws.split(outputs):
-                        yield from next(waiting).trajectories.advance(expected.decoded(rows))
+        batches = iter(functools.partial(one.load, batches), None)
+        rollouts = _topped_up([], one, batches)
+        if rollouts:
+            one.count *= rollouts[0].trajectories.samples.place.leads
+        while rollouts:
+            waiting = iter(rollouts)
+            inputs = [rollout.draws(rollout.trajectories) for rollout in rollouts]
+            for draws, outputs in one.map(iter(inputs), loaded=True):
+                for expected, rows in draws.split(outputs):
+                    yield from next(waiting).trajectories.advance(expected.decoded(rows))
+            rollouts = _topped_up([rollout for rollout in rollouts if not rollout.trajectories.done], one, batches)
 
 
 def _expected(trajectories: Trajectories) -> Expected:
@@ -197,18 +215,11 @@ def _bytes(samples: Samples) -> int:
     return sum(values.nbytes for values in (samples.condition, samples.target, samples.forcing) if values is not None)
 
 
-def _is_small(samples: Samples) -> bool:
-    return _bytes(samples) < READ_AHEAD_BYTES
-
-
-def _read(one: Pass[Draws], batches: Iterator[Rollout], ahead: bool) -> list[Rollout]:
-    """The next batch; and, if reading `ahead`, those after it until the budget is spent."""
-    rollouts: list[Rollout] = []
-    held = 0
-    while (rollout := one.load(batches)) is not None:
+def _topped_up(rollouts: list[Rollout], one: Pass[Draws], batches: Iterator[Rollout]) -> list[Rollout]:
+    """With the next batch if there is none; and, where a program serves them, with more until the budget is spent."""
+    ahead = one.is_compiled() and not one.pauses
+    held = sum(rollout.nbytes for rollout in rollouts)
+    while (not rollouts or (ahead and held < READ_AHEAD_BYTES)) and (rollout := next(batches, None)):
         rollouts.append(rollout)
-        trajectories = rollout.trajectories
-        held += _bytes(trajectories.samples) * trajectories.stepping.members
-        if not ahead or held >= READ_AHEAD_BYTES:
-            break
+        held += rollout.nbytes
     return rollouts

@@ -1,5 +1,6 @@
 """The state of one batch's rollout. It holds only the history, however many leads there are."""
 
+import cmath
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,9 +24,7 @@ class Stepping:
     members: int
     leads_per_call: int
     increments: bool
-    increment_map: (
-        tuple[Tensor, Tensor] | None
-    )  # each channel's shift and scale, from the output's units to the state's
+    increment_map: tuple[Tensor, Tensor] | None  # a shift and a scale per channel, to the state's units
     as_given: bool  # whether the model takes and returns the loader's layout, or else stacked channels
     with_condition: bool  # whether a metric takes the condition
 
@@ -75,9 +74,9 @@ class Trajectories:
     def stacked(self) -> Tensor:
         """The history, the constants and the forcing as the channels of one `(E * B, channels, *grid)` tensor."""
         forcing = self._forcing()
-        parts = [*self.history, self.constants, None if forcing is None else forcing.flatten(2, 3)]
-        grid = self.shape[2:]
-        return torch.cat([_over(grid, part) for part in parts if part is not None], 2).flatten(0, 1)
+        others = self.constants, None if forcing is None else forcing.flatten(2, 3)
+        fields = (_over(self.shape[2:], part) for part in others if part is not None)
+        return torch.cat([*self.history, *fields], 2).flatten(0, 1)
 
     def given(self, names: frozenset[str]) -> tuple[Tensor, dict[str, Any]]:
         """For `call=`: the history in the loader's layout, and those of the other inputs that it `names`."""
@@ -141,10 +140,11 @@ class Trajectories:
         """Take the model's outputs, and yield the pairs of each lead that they reach."""
         for state in self._states(outputs):
             truths = self._truths()
-            lost = self._blown_up(state, truths)
-            if self.lost is None and state.is_cpu and not lost.any():
+            # Asking a GPU whether all is finite would make the host wait.
+            if self.lost is None and state.is_cpu and cmath.isfinite(state.sum().item()):
                 yield from self._paired(state, truths)
             else:
+                lost = self._blown_up(state, truths)
                 self.lost = lost if self.lost is None else lost | self.lost
                 yield from self._paired(state.masked_fill(self.lost, torch.nan), truths)
                 # The model never sees what blew up, which a layer that mixes samples would spread to the others.

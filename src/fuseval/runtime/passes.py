@@ -68,10 +68,13 @@ class Pass(Generic[B]):
         self.modules: dict[Route[B], CompiledModules] = {}
         self.seconds = dict.fromkeys(["loading", "checks", "model", "scoring"], 0.0)
 
-    def map(self, batches: Iterator[B]) -> Iterator[tuple[B, Outputs]]:
-        """Yield the batches in order, perhaps several merged into one, each with the model's results."""
+    def map(self, batches: Iterator[B], loaded: bool = False) -> Iterator[tuple[B, Outputs]]:
+        """Yield the batches in order, perhaps several merged into one, each with the model's results.
+
+        Batches that are `loaded` already come without the loader's code, so its generators need not be switched in.
+        """
         running: deque[Group[B]] = deque()
-        for group in self._groups(batches):
+        for group in self._groups(batches, contextlib.nullcontext if loaded else self.loading):
             with self.timed("model"):
                 running.append(self._start(group))
             # Workers have the next group to go on with while this thread scores and loads.
@@ -85,14 +88,19 @@ class Pass(Generic[B]):
             with contextlib.nullcontext() if self.pauses else self.timed("scoring"):
                 yield from done
 
-    def _groups(self, batches: Iterator[B]) -> Iterator[Group[B]]:
+    def _groups(self, batches: Iterator[B], loading: Callable[[], Any]) -> Iterator[Group[B]]:
         """The loader runs ahead of the model only where a program serves its batches."""
         pending: B | None = None
-        while (batch := pending or self.load(batches)) is not None:
-            group = self._group_of(batch)
+        while True:
+            if pending is None:
+                with self.timed("loading"), loading():
+                    pending = next(batches, None)
+            if pending is None:
+                return
+            group = self._group_of(pending)
             pending = None
             if group.bound is not None:
-                with self.timed("loading"), self.loading():
+                with self.timed("loading"), loading():
                     pending = self._fill(group, batches)
             yield group
 

@@ -87,7 +87,8 @@ def tie_unit(target: Tensor) -> int:
 def _torch(
     members: Tensor, target: Tensor, mask: Tensor | None, weights: Tensor | None, scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    size, last = len(members), len(members) - 1
+    size = len(members)
+    last = len(members) - 1
     d = wide(members) - wide(target)
     if scale is not None:
         d *= scale.view(-1, *[1] * (target.dim() - 2))
@@ -104,10 +105,13 @@ def _torch(
         gaps[:, 1, i, : i + 1] = weighted.mul_(pairs).sum(2).T
 
     # The members next to the target place it among the quantiles, at a position from 0 to E - 1.
-    below, ties = (d < 0).sum(0), (d == 0).sum(0)
-    under, over = d.where(d < 0, -math.inf).amax(0), d.where(d > 0, math.inf).amin(0)
+    below = (d < 0).sum(0)
+    ties = (d == 0).sum(0)
+    under = d.where(d < 0, -math.inf).amax(0)
+    over = d.where(d > 0, math.inf).amin(0)
     between = below - 1 + under / (under - over)
-    low, high = between.where(ties == 0, below), between.where(ties == 0, below + ties - 1)
+    low = between.where(ties == 0, below)
+    high = between.where(ties == 0, below + ties - 1)
     level = torch.maximum(2 * low - last, last - 2 * high).clamp(min=0) * (100 / last) - 1e-9
     inside = (ties > 0) | ((below > 0) & (below < size) & (level <= 100))
     counts = below.new_zeros(len(target), sum(count_widths(size)))

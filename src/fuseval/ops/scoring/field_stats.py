@@ -77,12 +77,14 @@ def _torch(
     shape = (*target.shape[:2], -1)
     y = wide(target).reshape(shape)
     gaps = wide(members).reshape(len(members), *shape) - y
-    e, variance = gaps[0], None
+    e = gaps[0]
+    variance = None
     if len(members) > 1:
         e = gaps.mean(0)
         variance = gaps.sub_(e).abs().square_().sum(0).div_(len(members) - 1)
     if scale is not None:
-        e, y = e.mul_(scale[:, None]), y * scale[:, None]
+        e = e.mul_(scale[:, None])
+        y = y * scale[:, None]
         variance = None if variance is None else variance.mul_(scale[:, None].square())
     keep = None if mask is None else mask.to(y.device).reshape(shape)
 
@@ -97,7 +99,8 @@ def _torch(
     def squares(values: Tensor, weight: Tensor | None = weight) -> Tensor:
         return torch.linalg.vector_norm((values if weight is None else values * weight.sqrt()).flatten(2), dim=2) ** 2
 
-    size, physical = scored(e).abs(), scored(y if shift is None else y + shift[:, None])
+    size = scored(e).abs()
+    physical = scored(y if shift is None else y + shift[:, None])
     points = total(size.new_ones(()).expand_as(size) if keep is None else keep.double())
     mean = total(physical) / points.where(points > 0, 1)
     columns = [points, squares(size), total(size), size.amax(2), mean]
