@@ -1,6 +1,7 @@
-"""What rollouts gain, and what weights and layouts cost: `python benchmarks/surrogates.py [scoring | rollouts | well]`.
+"""What rollouts gain, and what weights and layouts cost: `python benchmarks/surrogates.py PART`.
 
-The last needs `the_well` and `wandb`. Candidates take turns, and each one's best time counts.
+The parts are scoring, rollouts and well. The last needs `the_well` and `wandb`.
+Candidates take turns, and each one's best time counts.
 """
 
 import argparse
@@ -81,22 +82,31 @@ def rollouts(clock):
         )
 
 
+def pearson(prediction, target):
+    """The mean over channels, which come last."""
+    x, y = (values.flatten(1, -2) for values in (prediction, target))
+    return torch.cosine_similarity(x - x.mean(1, keepdim=True), y - y.mean(1, keepdim=True), 1).mean(1)
+
+
 def well(clock):
+    """Neither side draws plots. For The Well's default metrics, ours are the nearest that we have."""
     from well_data import data_module, their_loop
 
+    defaults = [*METRICS, "rel_max", "spectral_low", "spectral_mid", "spectral_high", pearson]
     for width, size in [(32, 32), (64, 64)]:
         with tempfile.TemporaryDirectory() as folder:
             data = data_module(folder, 8, 2 + LEADS, size, 4)
             loader = data.rollout_val_dataloader()
             model = network(7, width)
-            candidates = {
-                "ours": RolloutEvaluator(model, loader, normalizer=data.train_dataset.norm, metrics=METRICS),
-                "theirs": functools.partial(their_loop(model, data, folder, LEADS), loader),
-            }
-            times = best_times(candidates, clock)
-        print(
-            f"width {width} on {size}²: {times['theirs'] / times['ours']:.2f}x The Well's loop, with no plots in either"
-        )
+            for name, metrics in {"three": METRICS, "its default": defaults}.items():
+                theirs = their_loop(model, data, folder, LEADS, every_metric=metrics is defaults)
+                candidates = {
+                    "ours": RolloutEvaluator(model, loader, normalizer=data.train_dataset.norm, metrics=metrics),
+                    "theirs": functools.partial(theirs, loader),
+                }
+                times = best_times(candidates, clock)
+                gain = times["theirs"] / times["ours"]
+                print(f"width {width} on {size}², {name} metrics: {gain:.2f}x The Well's loop")
 
 
 if __name__ == "__main__":

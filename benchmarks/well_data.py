@@ -61,8 +61,8 @@ def data_module(folder, trajectories, steps, size, batch_size, normalization=ZSc
     return WellDataModule(str(folder), root.name, batch_size, data_workers=0, boundary_return_type=None, **options)
 
 
-def their_loop(model, data, folder, leads):
-    """A function from a loader to what The Well logs. It computes three metrics and draws nothing."""
+def their_loop(model, data, folder, leads, every_metric=False):
+    """A function from a loader to what The Well logs: three metrics, or all of its defaults. It draws nothing."""
     folders = dict.fromkeys(["checkpoint_folder", "artifact_folder", "viz_folder"], str(folder))
     counts = dict.fromkeys(["epochs", "checkpoint_frequency", "val_frequency", "rollout_val_frequency"], 1)
     trainer = Trainer(
@@ -79,7 +79,8 @@ def their_loop(model, data, folder, leads):
         **folders,
         **counts,
     )
-    trainer.validation_suite = [VRMSE(), NRMSE(), RMSE()]
+    if not every_metric:
+        trainer.validation_suite = [VRMSE(), NRMSE(), RMSE()]
 
     def validate(loader):
         # The values by lead, of the last batch, go only to its plots.

@@ -112,6 +112,18 @@ inline V square_root(V v) {
   return v;
 }
 
+// Lane i of the result is lane order[i] of v.
+template <class V>
+ALWAYS_INLINE V permuted(V v, Integers<V> order) {
+#ifdef __clang__
+  V out;
+  for (Index lane = 0; lane < lanes<Lane<V>>; ++lane) out[lane] = v[order[lane]];
+  return out;
+#else
+  return __builtin_shuffle(v, order);
+#endif
+}
+
 template <int Offset, class V, std::size_t... I>
 inline V interleave(V a, V b, std::index_sequence<I...>) {
 #ifdef __clang__

@@ -48,6 +48,20 @@ def test_kernels_read_channels_last_in_several_parts(shape):
     check_channels_last("cpu", 1, shape, 3)
 
 
+@given(st.integers(2, 19), st.sampled_from([(257,), (17, 19), (3, 1501), (131, 2), (7, 6, 9)]), st.booleans())
+def test_interleaved_channels_keep_their_own_units_and_nans(channels, grid, weighted):
+    members = 100 + torch.randn(1, 2, channels, *grid)
+    target = 100 + torch.randn(2, channels, *grid)
+    members[0, 1, 1].view(-1)[0] = torch.nan
+    target[0, 0].view(-1)[-1] = torch.nan
+    scale, shift = torch.randn(2, channels, dtype=torch.float64)
+    weights = torch.rand(2, 1, *grid, dtype=torch.float64) + 0.1 if weighted else None
+    options = {"scale": scale, "shift": shift, "axes": len(grid), "weights": weights}
+    got = field_stats(channels_last(members, 2), channels_last(target, 1), **options)
+    expected = field_stats(members.double(), target.double(), **options)
+    torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-9, equal_nan=True)
+
+
 def test_a_whole_weight_repeats_its_point(device):
     members = torch.randn(4, 2, 3, 37, device=device).round()  # with ties
     target = torch.randn(2, 3, 37, device=device).round()
@@ -129,6 +143,12 @@ def test_channels_last_are_not_guessed_at():
     )
     with pytest.raises(ValueError, match="layout is 'nhwc'"):
         score_fields(prediction, target, layout="nhwc")
+
+
+@pytest.mark.parametrize("option", [{"weights": torch.rand(16, 1)}, {"mask": torch.rand(16, 1) > 0.5}])
+def test_latitudes_are_not_laid_along_a_guessed_axis(option):
+    with pytest.raises(ValueError, match="Pass layout="):
+        score_fields(*torch.randn(2, 2, 16, 16, 3), "mse", **option)
 
 
 def test_complex_fields():

@@ -1,6 +1,5 @@
 """Rollouts against a loop that is written out."""
 
-import json
 import weakref
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fuseval import FlowEvaluator, RolloutEvaluator, VelocityField, score_ensemble, score_fields
+from fuseval import FlowEvaluator, Report, RolloutEvaluator, VelocityField, score_ensemble, score_fields
 
 
 def trajectories(count=6, history=2, leads=5, **extra):
@@ -59,7 +58,6 @@ def test_every_lead_and_field_with_its_standard_error(every_optimization, tune):
     assert by_lead(evaluator, "p/vrmse") == pytest.approx(expected[..., 1].mean(0))
     errors = expected[..., 0].std(0, ddof=1) / 14**0.5
     assert by_lead(evaluator, "u/vrmse/standard_error") == pytest.approx(errors, 1e-4)
-    assert json.loads(report.to_json())["breakdowns"]["lead"] == report.breakdowns["lead"]
     assert evaluator() == report.metrics
 
 
@@ -123,6 +121,67 @@ def test_a_blow_up_spares_earlier_leads_and_other_samples(every_optimization, mi
     assert evaluator.report().worst(1, "valid_leads") == [(1, 1)]
 
 
+def test_batches_of_different_lengths_in_one_buffer(every_optimization):
+    """Later batches join the first one's rollout while it runs, and the loader overwrites what it gave before."""
+    data = trajectories(12)
+    lengths = [3, 5, 2]
+    model = network()
+
+    class Reusing:
+        def __iter__(self):
+            buffer = trajectories(4)
+            for number, leads in enumerate(lengths):
+                for name, values in data.items():
+                    buffer[name].copy_(values[4 * number : 4 * number + 4])
+                yield buffer | {"target": buffer["target"][:, :leads]}
+
+    errors = vrmse(rolled_out(lambda history, _: model(history.flatten(1, 2))[:, None], data), data["target"]).mean(2)
+    errors[np.arange(5) >= np.repeat(lengths, 4)[:, None]] = np.nan
+    evaluator = RolloutEvaluator(model, Reusing(), metrics="vrmse")
+    assert evaluator()["vrmse"] == pytest.approx(np.nanmean(errors))
+    assert evaluator.report().per_sample["vrmse"] == pytest.approx(np.nanmean(errors, 1))
+    assert by_lead(evaluator, "vrmse") == pytest.approx(np.nanmean(errors, 0))
+    expected = np.nanstd(errors, 0, ddof=1) / np.sqrt([12, 12, 8, 4, 4])
+    assert by_lead(evaluator, "vrmse/standard_error") == pytest.approx(expected, 1e-4)
+
+
+def test_a_sampler_of_its_own_is_rolled_out():
+    class Halving:
+        def sample(self, condition, x_init, n_steps, solver):
+            return condition[:, -2:] / 2
+
+    data = trajectories()
+    evaluator = RolloutEvaluator(Halving(), loader(data), metrics="vrmse", ensemble_size=2)
+    evaluator()
+    expected = vrmse(rolled_out(lambda history, _: history[:, -1:] / 2, data), data["target"])
+    assert by_lead(evaluator, "vrmse") == pytest.approx(expected.mean((0, 2)))
+
+
+def test_a_stored_report_is_whole(tmp_path):
+    data = trajectories(leads=12) | {"nu": torch.tensor([1, 2] * 3)}
+    data["input"][2] *= 1e6
+    options = {"groups": "nu", "threshold": 2, "keep_worst": 2, "spectra": True, "metrics": ["vrmse", "mae"]}
+    evaluator = RolloutEvaluator(
+        nn.Identity(), loader(data), call=lambda _, history: history[:, -1] ** 2 / 9, **options
+    )
+    evaluator()
+    report = evaluator.report()
+    report.to_json(tmp_path / "report.json")
+    stored = Report.from_json(tmp_path / "report.json")
+    assert by_lead(evaluator, "blown_up")[-1] == pytest.approx(1 / 6)
+    assert str(stored) == str(report)
+    np.testing.assert_equal(stored.to_dict(), report.to_dict())
+    np.testing.assert_equal(stored.fields, report.fields)
+
+    def drawn(report):
+        axes = [axis for kind in ("leads", "spectra", "strip") for axis in report.plot(kind=kind).axes]
+        return [
+            [line.get_xydata() for line in axis.lines] + [im.get_array().data for im in axis.images] for axis in axes
+        ]
+
+    np.testing.assert_equal(drawn(stored), drawn(report))
+
+
 def test_only_the_history_is_held():
     seen = []
     alive = []
@@ -166,6 +225,8 @@ def test_masks_weights_and_groups_follow_the_leads():
         (network(), {"target": torch.ones(6, 5, 8, 8, 2)}, {}, "Pass layout="),
         (network(), {}, {"layout": "bc*"}, "time axis"),
         (network(), {}, {"ensemble_size": 2}, "deterministic"),
+        (network(), {}, {"n_steps": 3}, "n_steps= needs a model that is sampled.*n_leads="),
+        (network(), {}, {"times": torch.ones(2)}, "times= needs"),
         (network(), {}, {"threshold": {"mse": 1}}, "metrics rel_l2"),
         (network(), {}, {"n_lead": 2}, "unexpected keyword argument 'n_lead'"),
     ],

@@ -1,5 +1,8 @@
 """Metrics, batches and samplers against the packages that they come from."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -90,49 +93,48 @@ class Network(nn.Conv1d):
         return super().forward(torch.cat([x, condition], 1)).tanh() * (1 + t.reshape(-1, 1, 1)).log()
 
 
-def sampled(objective, **options):
-    """The members, the noise that they started from, and the condition."""
+def recipe(heading, model):
+    """Run the manual's code under that heading. Returns its samples, their noise and their condition."""
+    page = (Path(__file__).parents[2] / "docs" / "flows.md").read_text()
+    code = re.search(rf"^### {heading}\n.*?^```py\w*\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
     batch = {"input": torch.randn(4, 1, 16), "target": torch.randn(4, 1, 16)}
-    ((members, _),) = FlowEvaluator(objective, [batch], **options).predictions()
+    names = {"torch": torch, "FlowEvaluator": FlowEvaluator, "VelocityField": VelocityField}
+    names |= {"model": model, "loader": [batch]}
+    exec(code, names)
+    ((members, _),) = names["evaluator"].predictions()
     return members[0], torch.randn(4, 1, 16, generator=torch.Generator().manual_seed(0)), batch["input"]
 
 
 def test_a_diffusers_scheduler():
     diffusers = pytest.importorskip("diffusers")
-
-    class Scheduled(nn.Module):
-        def __init__(self, model, scheduler):
-            super().__init__()
-            self.model = model
-            self.scheduler = scheduler
-
-        def sample(self, condition, x_init, n_steps, solver):
-            self.scheduler.set_timesteps(n_steps)
-            x = x_init.view(-1, 1, 16) * self.scheduler.init_noise_sigma
-            for t in self.scheduler.timesteps:
-                noise = self.model(self.scheduler.scale_model_input(x, t), condition, t.expand(len(x)))
-                x = self.scheduler.step(noise, t, x).prev_sample
-            return x
-
     model = Network(2, 1, 3, padding=1)
-    scheduler = diffusers.EDMEulerScheduler()
-    got, _, _ = sampled(Scheduled(model, scheduler), n_steps=6)
-    assert got.shape == (4, 1, 16)
+    ours, x, condition = recipe("A diffusers scheduler", model)
+    scheduler = diffusers.DDIMScheduler(clip_sample=False)
+    scheduler.set_timesteps(20)
+    for t in scheduler.timesteps:
+        x = scheduler.step(model(x, condition, t.expand(4)), t, x).prev_sample
+    torch.testing.assert_close(ours, x, rtol=1e-4, atol=1e-3)
 
-    # Its Euler scheduler solves dx/dσ = ε, which the fused loop can do too.
-    scheduler = diffusers.EulerDiscreteScheduler()
-    scheduler.set_timesteps(6)
-    sigmas, steps = scheduler.sigmas, scheduler.timesteps
 
-    def velocity(model, x, condition, sigma):
-        t = steps[(sigma[:, None] - sigmas[:-1]).abs().argmin(1)]
-        return model(x / (sigma[:, None, None] ** 2 + 1).sqrt(), condition, t)
+def test_edm():
+    """diffusers' Heun scheduler with Karras sigmas is EDM's sampler, for a model that predicts the noise."""
+    diffusers = pytest.importorskip("diffusers")
+    network = Network(2, 1, 3, padding=1)
 
-    torch.manual_seed(1)
-    theirs = sampled(Scheduled(model, scheduler), n_steps=6)[0]
-    torch.manual_seed(1)
-    ours = sampled(VelocityField(model, velocity), times=sigmas, noise_scale=scheduler.init_noise_sigma)[0]
-    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
+    def denoiser(x, condition, sigma):
+        return x / (1 + sigma.view(-1, 1, 1) ** 2) + network(x / 80, condition, sigma)
+
+    ours, noise, condition = recipe("EDM", denoiser)
+    scheduler = diffusers.HeunDiscreteScheduler(use_karras_sigmas=True)
+    scheduler.config.sigma_min = 0.002
+    scheduler.config.sigma_max = 80.0
+    scheduler.set_timesteps(18)
+    scheduler.set_begin_index(0)
+    x = 80 * noise
+    for t in scheduler.timesteps:
+        sigma = scheduler.sigmas[scheduler.step_index or 0]
+        x = scheduler.step((x - denoiser(x, condition, sigma.expand(4))) / sigma, t, x).prev_sample
+    torch.testing.assert_close(ours, x, rtol=1e-3, atol=1e-3)
 
 
 def test_metas_flow_matching():
@@ -144,7 +146,6 @@ def test_metas_flow_matching():
             return self.model(x, condition, t)
 
     wrapper = Wrapped(Network(2, 1, 3, padding=1))
-    field = VelocityField(wrapper, lambda model, x, condition, t: model(x=x, t=t, condition=condition))
-    ours, noise, condition = sampled(field, n_steps=8, solver="midpoint")
+    ours, noise, condition = recipe("Meta's flow_matching", wrapper)
     theirs = solver.ODESolver(wrapper).sample(noise, step_size=1 / 8, method="midpoint", condition=condition)
     torch.testing.assert_close(ours, theirs)

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import get_ema_avg_fn
 from torch.utils.data import DataLoader
 from toys import Net, Springs, fields, molecules
 
-from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField
+from fuseval import AtomisticEvaluator, FieldEvaluator, FlowEvaluator, RolloutEvaluator, VelocityField
 from fuseval.integrations.lightning import ValidationCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -73,6 +73,35 @@ def assert_each_checkpoint_has_its_own_score(saver, count, part="net"):
         module.load_state_dict(torch.load(path, weights_only=False)["state_dict"])
         assert flow(getattr(module, part))()["rel_l2"] == pytest.approx(float(score), rel=1e-6)
     assert len({float(score) for score in saver.best_k_models.values()}) == count
+
+
+def deterministic(module):
+    def predict(net, condition):
+        return net(torch.zeros_like(condition), condition, condition.new_zeros(len(condition)))
+
+    return FieldEvaluator(module.net, DataLoader(fields(), 4), call=predict)
+
+
+def rollout(module):
+    data = [{"input": sample["input"], "target": torch.stack([sample["target"]] * 3)} for sample in fields()]
+    return RolloutEvaluator(VelocityField(module.net), DataLoader(data, 4), n_steps=2, threshold=1.5)
+
+
+@pytest.mark.parametrize("make", [deterministic, rollout])
+def test_other_surrogates(make):
+    module = Module()
+    logged = fit(module, [ValidationCallback(make)], max_epochs=2).callback_metrics
+    assert logged == pytest.approx({f"val/{name}": value for name, value in make(module)().items()})
+
+
+def test_a_rollout_in_the_background():
+    callback = ValidationCallback(rollout, background=True, cores=1)
+    module = Module()
+    fit(module, [callback], max_epochs=2)
+    module.load_state_dict(callback.best.weights)
+    evaluator = rollout(module)
+    assert callback.best.report.metrics == pytest.approx(evaluator())
+    torch.testing.assert_close(callback.best.report.breakdowns, evaluator.report().breakdowns, rtol=1e-4, atol=1e-6)
 
 
 class EveryEpoch(WeightAveraging):

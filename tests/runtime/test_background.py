@@ -20,7 +20,15 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from toys import Net, Springs, fields, molecules
 
-from fuseval import AtomisticEvaluator, Convention, FlowEvaluator, VelocityField, register_metric
+from fuseval import (
+    AtomisticEvaluator,
+    Convention,
+    FieldEvaluator,
+    FlowEvaluator,
+    RolloutEvaluator,
+    VelocityField,
+    register_metric,
+)
 from fuseval.atomistic import metrics
 from fuseval.runtime.background.submitter import Submitter
 
@@ -105,6 +113,23 @@ def train(after_step):
         optimizer.step()
         results.append(after_step(evaluator, model))
     return model, results
+
+
+@pytest.mark.parametrize("kind", [FieldEvaluator, RolloutEvaluator])
+def test_deterministic_surrogates(shared, kind):
+    model = nn.Linear(8, 8)
+    data = DataLoader(
+        [{"input": u, "target": u.flip(0), "nu": n % 2} for n, u in enumerate(torch.randn(6, 3, 2, 8))], 4
+    )
+    options = {"layout": "btc*", "groups": "nu", "weights": torch.rand(8), "spectra": True, "keep_worst": 1}
+    evaluator = shared(kind(model, data, call=lambda model, history: model(history), **options))
+    for _ in range(2):
+        evaluator()
+        future = submit(evaluator)
+        torch.testing.assert_close(future.weights, model.state_dict())
+        model.weight.data += 0.1
+        for name in ("metrics", "breakdowns", "calibration", "fields"):
+            torch.testing.assert_close(getattr(future.result(60), name), getattr(evaluator.report(), name))
 
 
 def test_results_and_weights_are_those_of_the_moment_and_training_is_undisturbed(shared):

@@ -13,7 +13,14 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 from toys import Formula, Net, Replay, Springs, fields, molecules, towards_condition
 
-from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField, collect_predictions
+from fuseval import (
+    AtomisticEvaluator,
+    FieldEvaluator,
+    FlowEvaluator,
+    RolloutEvaluator,
+    VelocityField,
+    collect_predictions,
+)
 
 
 def loader(data, batch_size, group, collate=None, **options):
@@ -65,6 +72,29 @@ def flow_over_a_list(group):
     return flow_report(group, list(DataLoader(fields(), 5)), noise="sample", average="batch")
 
 
+def surrogate_report(kind, model, group, count=7, **options):
+    data = [{"input": torch.randn(3, 1, 16), "target": torch.randn(3, 1, 16), "nu": n % 2} for n in range(count)]
+    data = data if kind is FieldEvaluator else [sample | {"input": sample["input"][0]} for sample in data]
+    options |= {"layout": "btc*", "groups": "nu", "spectra": True, "keep_worst": 2, "process_group": group}
+    evaluator = kind(model, loader(data, 2, group), **options)
+    evaluator()
+    report = evaluator.report()
+    return report.metrics, report.breakdowns, report.per_sample, report.fields, report.calibration
+
+
+def deterministic_report(group):
+    return surrogate_report(FieldEvaluator, nn.Linear(16, 16), group)
+
+
+def rollout_of_one_batch(group):
+    return surrogate_report(RolloutEvaluator, nn.Linear(16, 16), group, count=2, threshold=1.05)
+
+
+def sampled_rollout(group):
+    field = VelocityField(nn.Linear(16, 16), lambda model, x, condition, t: model(x + condition))
+    return surrogate_report(RolloutEvaluator, field, group, n_steps=2, ensemble_size=2, metrics=["vrmse", "crps"])
+
+
 def potential_report(group):
     batches = [molecules([2, 3, 1 + number]) for number in range(5)]
     del batches[1]["forces"]
@@ -87,6 +117,7 @@ def rank_zero_alone(group):
 
 SCENARIOS = [
     *(padded_sampler, energy_errors, one_sample_under_ddp, dropping_sampler),
+    *(deterministic_report, rollout_of_one_batch, sampled_rollout),
     *(flow_report, flow_over_a_list, potential_report, failure_on_one_rank, rank_zero_alone),
 ]
 

@@ -1,4 +1,4 @@
-"""`fuseval demo`: train two small models, and validate them as they learn."""
+"""`fuseval demo`: train three small models, and validate them as they learn."""
 
 import argparse
 import importlib
@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
-from .. import AtomisticEvaluator, FlowEvaluator, VelocityField
-from .demo_models import PairPotential, Velocity, burgers, clusters
+from .. import AtomisticEvaluator, FlowEvaluator, RolloutEvaluator, VelocityField
+from .demo_models import PairPotential, Velocity, burgers, clusters, stepper
 
 
 def run(options: argparse.Namespace) -> None:
@@ -22,6 +22,7 @@ def run(options: argparse.Namespace) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     _flow(options.epochs, folder)
+    _rollout(folder)
     _potential(folder)
     if folder:
         print(f"\nThe plots are in {folder}.")
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _flow(epochs: int, folder: Path | None) -> None:
     print("A flow-matching surrogate for Burgers' equation: from the initial state to the state with shocks.\n")
-    start, end = burgers(2176)
+    start, end = burgers(2176).unbind(1)
     mean = end.mean()
     std = end.std()
     inputs = start / start.std()
@@ -76,6 +77,35 @@ def _flow(epochs: int, folder: Path | None) -> None:
     if folder:
         evaluator.report().plot(folder / "flow.png")
         sweep.plot(folder / "sweep.png")
+
+
+def _rollout(folder: Path | None) -> None:
+    print("\nA deterministic model of the same equation, trained on single steps and rolled out over ten.\n")
+    states = burgers(320, leads=10)
+    before = states[64:, :-1].flatten(0, 1)
+    changes = states[64:].diff(dim=1).flatten(0, 1)
+    model = stepper()
+    optimizer = torch.optim.Adam(model.parameters())
+    picks = torch.randint(len(before), (400, 32))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=len(picks))
+    for rows in picks:
+        optimizer.zero_grad()
+        mse_loss(model(before[rows]), changes[rows]).backward()
+        optimizer.step()
+        schedule.step()
+    evaluator = RolloutEvaluator(
+        model,
+        DataLoader([{"input": own[:1], "target": own[1:]} for own in states[:64]], 32),
+        increments=True,
+        metrics=["vrmse", "integral_drift"],
+        threshold=0.005,
+        spectra=True,
+        keep_worst=1,
+    )
+    evaluator()
+    print(evaluator.report())
+    if folder:
+        evaluator.report().plot(folder / "rollout.png")
 
 
 def _potential(folder: Path | None) -> None:

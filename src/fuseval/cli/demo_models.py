@@ -7,20 +7,32 @@ import torch
 from torch import Tensor, nn
 
 
-def burgers(count: int) -> tuple[Tensor, Tensor]:
-    """Random periodic states, and what `u_t + u u_x = viscosity u_xx` makes of them; each `(count, 1, 64)`."""
+def burgers(count: int, leads: int = 1) -> Tensor:
+    """`(count, 1 + leads, 1, 64)`: random periodic states, and what `u_t + u u_x = viscosity u_xx` makes of them."""
     points = 64
     viscosity = 0.04
     duration = 0.6
     steps = 150
     k = torch.arange(points // 2 + 1.0)
     modes = torch.randn(count, 1, len(k), dtype=torch.cfloat) * ((k > 0) & (k < 5)) * 0.35 * points / k.clamp(min=1)
-    start = torch.fft.irfft(modes)
+    states = [torch.fft.irfft(modes)]
     dt = duration / steps
-    for _ in range(steps):  # Euler on the advection, with the diffusion solved exactly
+    for step in range(1, steps + 1):  # Euler on the advection, with the diffusion solved exactly
         advection = 0.5j * k * torch.fft.rfft(torch.fft.irfft(modes) ** 2)
         modes = (modes - dt * advection) * torch.exp(-viscosity * k**2 * dt)
-    return start, torch.fft.irfft(modes)
+        if step % (steps // leads) == 0:
+            states.append(torch.fft.irfft(modes))
+    return torch.stack(states, 1)
+
+
+def stepper() -> nn.Module:
+    """From a state to its change over one lead."""
+    width = 24
+
+    def convolution(inputs: int, outputs: int) -> nn.Module:
+        return nn.Conv1d(inputs, outputs, 5, padding=2, padding_mode="circular")
+
+    return nn.Sequential(convolution(1, width), nn.SiLU(), convolution(width, width), nn.SiLU(), convolution(width, 1))
 
 
 class Velocity(nn.Module):

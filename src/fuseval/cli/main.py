@@ -15,7 +15,7 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"fuseval {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
 
-    demo = commands.add_parser("demo", help="train and validate a small flow and a small potential")
+    demo = commands.add_parser("demo", help="train and validate a small flow, a rollout and a potential")
     demo.add_argument("--plots", metavar="DIR", help="write the plots to this folder (needs matplotlib)")
     demo.add_argument("--epochs", type=int, default=12, help="of the flow's training (default: %(default)s)")
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.fallback import wide
 from .layouts import LAYOUTS, Layout, ask_for_layout
 
 
@@ -35,7 +34,7 @@ def boolean_mask(values: Any) -> Tensor:
 
 
 def mask_and_weights(mask: Any, weights: Any, target: Tensor, layout: Layout) -> tuple[Tensor | None, Tensor | None]:
-    """A boolean mask and float64 weights with an axis for each of the target's. Points of weight 0 are masked."""
+    """A boolean mask and weights, with an axis for each of the target's. Points of weight 0 are masked."""
     mask = None if mask is None else boolean_mask(mask)
     if layout.doubtful and (weights is not None or _fits_channels_last(mask, target)):
         raise ask_for_layout(target.shape)
@@ -43,7 +42,7 @@ def mask_and_weights(mask: Any, weights: Any, target: Tensor, layout: Layout) ->
         mask = _aligned(mask, "the mask has", target, layout)
     if weights is None:
         return mask, None
-    given = wide(weights.detach()) if isinstance(weights, Tensor) else torch.tensor(weights, dtype=torch.float64)
+    given = weights.detach() if isinstance(weights, Tensor) else torch.tensor(weights, dtype=torch.float64)
     weights = _aligned(given, "weights have", target, layout)
     has_points = layout.mesh or target.dim() > 2 + layout.time
     if not has_points or weights.shape[layout.channel_axis(target) :][:1].numel() > 1:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .layouts import Layout
@@ -40,12 +41,16 @@ def truth_of(target: Tensor, mask: Tensor | None, weights: Tensor | None, layout
     if mask is not None:
         mask = layout.channels_first(mask).expand(target.shape)
     if weights is not None:
-        weights = layout.channels_first(weights).expand(-1, 1, *target.shape[2:])
-        grid = tuple(range(2, target.dim()))
-        if mask is None:
-            weights = weights / weights.mean(grid, keepdim=True)
-        else:
-            scored = mask.any(1, keepdim=True).to(weights.device)
-            mean = (weights * scored).sum(grid, keepdim=True) / scored.sum(grid, keepdim=True)
-            weights = (weights / mean).where(scored, 1)
+        weights = _normalized(layout.channels_first(weights), mask).expand(-1, 1, *target.shape[2:])
     return Truth(target, mask, weights, layout)
+
+
+def _normalized(weights: Tensor, mask: Tensor | None) -> Tensor:
+    """In float64, with a mean of 1 over each sample's scored points."""
+    grid = tuple(range(2, weights.dim()))
+    weights = weights.to(torch.float64, copy=True)
+    if mask is None:
+        return weights.mul_(weights.mean(grid, keepdim=True).reciprocal_())
+    scored = mask.any(1, keepdim=True).to(weights.device)
+    mean = (weights * scored).sum(grid, keepdim=True) / scored.sum(grid, keepdim=True)
+    return (weights / mean).where(scored, 1)

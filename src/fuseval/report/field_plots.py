@@ -72,7 +72,8 @@ def draw_strip(report: Report, figure: Any) -> None:
     if target.ndim > 2:
         channel = int(np.nansum(abs(prediction - target).swapaxes(0, 1).reshape(target.shape[1], -1), 1).argmax())
         names = list(report.breakdowns.get("field", ()))
-        title += f", {names[channel]}" if len(names) == target.shape[1] else f", channel {channel}"
+        if target.shape[1] > 1:
+            title += f", {names[channel]}" if len(names) == target.shape[1] else f", channel {channel}"
         target = target[:, channel]
         prediction = prediction[:, channel]
     while target.ndim > 3:

@@ -30,9 +30,10 @@ class Report(Tabular):
     Attributes:
         metrics: what the call returned.
         indices: each sample's or structure's index in the data set, in the order of the pass.
-        breakdowns: `{"field" | "group" | "element": {name: {metric: value}}}`.
+        breakdowns: `{"field" | "lead" | "group" | "element": {name: {metric: value}}}`.
         counts: per target, how many labels were `scored` and `skipped`.
         calibration: for an ensemble, `rank_histogram` and the reliability curve (`nominal`, `empirical`).
+            Also the power spectra, if they were kept.
         residual_energies: the per-element energies fitted under `fit_residual=True`.
         pairs: per target, the predictions and labels, if they were kept.
         captions: what a target's pairs are, where its name does not say.
