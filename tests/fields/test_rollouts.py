@@ -121,6 +121,11 @@ def test_a_blow_up_spares_earlier_leads_and_other_samples(every_optimization, mi
     assert evaluator.report().worst(1, "valid_leads") == [(1, 1)]
 
 
+def test_large_values_are_no_blow_up():
+    data = {"input": torch.full((1, 1, 1, 8), 1e38), "target": torch.zeros(1, 2, 1, 8)}
+    assert RolloutEvaluator(nn.Identity(), [data], metrics="mae")() == pytest.approx({"mae": 1e38})
+
+
 def test_batches_of_different_lengths_in_one_buffer(every_optimization):
     """Later batches join the first one's rollout while it runs, and the loader overwrites what it gave before."""
     data = trajectories(12)

@@ -151,7 +151,9 @@ def test_the_points_of_meshes_are_not_taken_for_samples(batch, options):
     evaluator()
     meshes = NODES.chunk(len(evaluator.report().indices))
     assert len(meshes) == (1 if hasattr(batch, "num_nodes") else 2)
-    assert evaluator.report().per_sample["rel_l2"] == pytest.approx([m.numel() ** 0.5 / m.norm() for m in meshes])
+    assert evaluator.report().per_sample["rel_l2"] == pytest.approx(
+        [m.numel() ** 0.5 / float(m.norm()) for m in meshes]
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 from toys import Net, Springs, fields, molecules, scope, used
 
-from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField, collect_predictions, score_fields
+from fuseval import (
+    AtomisticEvaluator,
+    FlowEvaluator,
+    RolloutEvaluator,
+    VelocityField,
+    collect_predictions,
+    score_fields,
+)
 from fuseval.cli.main import main
 from fuseval.compiler.program import _column
 
@@ -67,6 +74,19 @@ def test_the_host_seldom_waits(gpu, make, tune):
     assert syncs(evaluator, gpu) <= (3 if tune else 1)
     assert evaluator() == pytest.approx(make("cpu", 20, tune=False)(), rel=1e-3)
     assert ("regrouping" in used(evaluator)) == tune
+
+
+@pytest.mark.parametrize("tune", [True, False])
+def test_a_rollout_does_not_wait_at_each_lead(gpu, tune):
+    def rollout(device):
+        torch.manual_seed(0)
+        data = [{"input": torch.randn(4, 2, 16, 3), "target": torch.randn(4, 10, 16, 3)} for _ in range(3)]
+        options = {"layout": "bt*c", "weights": torch.rand(16), "threshold": 1.2, "spectra": True, "tune": tune}
+        return RolloutEvaluator(nn.Conv1d(6, 3, 1).to(device), data, **options)
+
+    evaluator = rollout(gpu)
+    assert evaluator() == pytest.approx(rollout("cpu")(), 2e-3)
+    assert syncs(evaluator, gpu) < 10
 
 
 def test_collected_predictions_come_in_one_copy_and_can_be_saved(gpu):

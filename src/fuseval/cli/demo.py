@@ -95,7 +95,7 @@ def _rollout(folder: Path | None) -> None:
         schedule.step()
     evaluator = RolloutEvaluator(
         model,
-        DataLoader([{"input": own[:1], "target": own[1:]} for own in states[:64]], 32),
+        [{"input": batch[:, :1], "target": batch[:, 1:]} for batch in states[:64].split(32)],
         increments=True,
         metrics=["vrmse", "integral_drift"],
         threshold=0.005,

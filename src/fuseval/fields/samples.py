@@ -77,7 +77,8 @@ class Samples:
             here = place._replace(first=mesh, indices=place.indices[one], groups=place.groups and place.groups[one])
             separable = is_graph(condition) and hasattr(condition, "get_example")
             part = condition.get_example(mesh) if separable else mapped(own, condition)
-            truths.append(truth_of(*mapped(own, tensors), layout)._replace(condition=part, place=here))
+            target, mask, weights = mapped(own, tensors)
+            truths.append(truth_of(target, mask, weights, layout)._replace(condition=part, place=here))
         return truths
 
     def cut(self, members: Tensor) -> Sequence[Tensor]:

@@ -157,7 +157,7 @@ class Scorer:
         def copy(values: Tensor) -> Tensor:
             return truth.layout.as_given(values).clone(memory_format=torch.contiguous_format)
 
-        columns = {}
+        columns: dict[str, Tensor] = {}
         for name, function in self.functions.items():
             keywords: dict[str, Any] = {} if truth.mask is None else {"mask": copy(truth.mask)}
             if "weights" in self.keywords[name] and truth.weights is not None:

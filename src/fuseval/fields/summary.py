@@ -24,7 +24,7 @@ def summarise(shares: Sequence[Share], scorer: Scorer, members: int, average: st
     columns = on_host(joined(share.columns for share in shares))
     if "batch" not in columns:
         raise NoBatches("Validation loader produced only empty batches.")
-    pooled = {name: columns.pop(name).sum(0) for name in ("ranks", "covered") if name in columns}
+    pooled: dict[str, np.ndarray] = {name: columns.pop(name).sum(0) for name in ("ranks", "covered") if name in columns}
     time = any(share.time for share in shares)
     if len(shares) > 1 or time:
         order = np.lexsort((columns["lead"], columns["position"], columns["batch"]))

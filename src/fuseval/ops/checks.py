@@ -64,6 +64,8 @@ def ensemble_of(
             f"members have shape {tuple(members.shape)} and the target {tuple(target.shape)}; "
             "expected (E, B, C, ...) with E > 0, and (B, C, ...)."
         )
+    if members.is_complex() and not target.is_complex():
+        raise TypeError(f"the prediction is {members.dtype} and the target {target.dtype}; pass its real part.")
     if weights is not None:
         shape = 1 if weights.shape[:1] == (1,) else len(target), 1, *target.shape[2:]
         weights = dense("weights", weights, shape, None if target.is_mps else target, torch.float64)

@@ -137,7 +137,7 @@ class RolloutEvaluator(FlowEvaluator):
         return Prediction(self.model, self.call, scorer, keywords=True)
 
     def _reader(self, workload: RowWorkload) -> Reader:
-        keys = {"constant_key": self.constant_key, "forcing_key": self.forcing_key}
+        keys: dict[str, Any] = {"constant_key": self.constant_key, "forcing_key": self.forcing_key}
         return replace(super()._reader(workload), rollout=True, optional_condition=False, **keys)
 
     def _increment_map(self) -> tuple[Tensor, Tensor] | None:

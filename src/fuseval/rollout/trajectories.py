@@ -157,7 +157,7 @@ class Trajectories:
         flags = []
         for members, truth in zip(self.samples.cut(state), truths, strict=True):
             scored = members if truth.mask is None else members.where(truth.mask, 0)
-            flag = ~scored.sum(tuple(range(2, scored.dim()))).isfinite()
+            flag = ~scored.isfinite().flatten(2).all(2)
             flags.append(flag.expand(-1, members.shape[-1]) if truth.layout.mesh else flag)
         return torch.cat(flags, 1).view(*state.shape[:2], *[1] * (state.dim() - 2))
 

@@ -72,7 +72,7 @@ def _torch(
     if rows < len(target):
         each = None if weights is None else weights.expand(len(target), *weights.shape[1:])
         parts = zip(pieces(members, rows, 1), *(pieces(v, rows) for v in (target, mask, each)), strict=False)
-        return torch.cat([_torch(*part, scale, shift, axes) for part in parts])
+        return torch.cat([_torch(x, y, keep, own, scale, shift, axes) for x, y, keep, own in parts])
 
     shape = (*target.shape[:2], -1)
     y = wide(target).reshape(shape)
