@@ -83,7 +83,7 @@ struct Lanes {
 template <int Axes>
 using Sums = std::array<Doubles, columns + 2 * Axes>;
 
-// Each lane's sums over a stretch, as `to_statistics` takes them. `next[a]` are the points one step further along axis a.
+// Each lane's sums over a stretch, for `to_statistics`. `next[a]` are the points one step further along axis a.
 template <int Axes, bool Weighted, bool Interleaved, class T>
 ALWAYS_INLINE Sums<Axes> lane_sums(Points<T> here, const Points<T>* next, const Axis* axes, const Stretch& stretch,
                                    const Lanes& held) {
@@ -169,7 +169,8 @@ void sums(double* out, Points<T> here, const Points<T>* next, const Axis* axes, 
   const Index first = here.scored ? std::find(here.scored, here.scored + stretch.n, 1.0) - here.scored : 0;
   const double pivot = first < stretch.n ? here.target[first] : 0;
   const Doubles zero = {};
-  const Lanes held{1, prefetch_distance + (Axes ? axes[0].stride : 0), lane_numbers<double>(), zero + pivot, zero + stretch.scale, zero + stretch.shift};
+  const Index ahead = prefetch_distance + (Axes ? axes[0].stride : 0);
+  const Lanes held{1, ahead, lane_numbers<double>(), zero + pivot, zero + stretch.scale, zero + stretch.shift};
   const auto sum = lane_sums<Axes, Weighted, false>(here, next, axes, stretch, held);
 #pragma GCC unroll 16
   for (Index c = 0; c < Index(sum.size()); ++c) out[c] = c == maximum ? highest(sum[c]) : total(sum[c]);
