@@ -80,11 +80,11 @@ sanitize: $(READY)
 	done
 
 # Other people's packages conflict: MACE pins an old e3nn, SchNetPack an old torchmetrics, and torchvision needs a torch
-# to match. So each set has an environment.
+# to match. So each set has an environment. SchNetPack 2.1 pins a SymPy that torch refuses.
 PACKAGES_mace := torch==2.13.0 mace-torch==0.3.17
 PACKAGES_e3nn := torch==2.14.1 sevenn==0.13.0 nequip==0.19.1 nequip-allegro==0.8.3 neuraloperator==2.0.0 torchcfm==1.0.7 \
 	the_well==1.2.0 timm==1.1.0 wandb==0.32.0 diffusers==0.44.0 flow_matching==1.0.10 nvidia-physicsnemo==2.1.1
-PACKAGES_graphs := torch==2.13.0 schnetpack==2.1.1 matgl==4.1.2 chgnet==0.4.2 torchani==2.19.0 torchmd-net==3.1.0 \
+PACKAGES_graphs := torch==2.13.0 schnetpack==2.0.4 matgl==4.1.2 chgnet==0.4.2 torchani==2.19.0 torchmd-net==3.1.0 \
 	orb-models==0.5.5 torch_geometric==2.8.1 metatrain==2026.4.1
 ENVIRONMENTS := .venv-mace .venv-e3nn .venv-graphs
 

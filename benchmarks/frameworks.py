@@ -8,6 +8,7 @@ times fuseval against each package's own loop.
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def sevennet(path, batch_size=8):
     return model, loader, own
 
 
-def mace(path, batch_size=8):
+def mace(path, batch_size=8, heads=("Default",)):
     """An untrained MACE with 32 channels, and the package's `evaluate`."""
     import ase.io
     import numpy as np
@@ -61,15 +62,24 @@ def mace(path, batch_size=8):
     block = modules.interaction_classes["RealAgnosticResidualInteractionBlock"]
     torch.manual_seed(0)
     model = modules.ScaleShiftMACE(
-        **{"r_max": 5.0, "num_bessel": 8, "num_polynomial_cutoff": 5, "max_ell": 3, "correlation": 3},
-        **{"interaction_cls": block, "interaction_cls_first": block, "num_interactions": 2, "num_elements": 6},
-        **{
-            "hidden_irreps": o3.Irreps("32x0e + 32x1o"),
-            "MLP_irreps": o3.Irreps("16x0e"),
-            "gate": torch.nn.functional.silu,
-        },
-        **{"atomic_energies": -np.arange(6.0), "avg_num_neighbors": 30.0, "atomic_numbers": table.zs},
-        **{"atomic_inter_scale": 1.0, "atomic_inter_shift": 0.0},
+        r_max=5.0,
+        num_bessel=8,
+        num_polynomial_cutoff=5,
+        max_ell=3,
+        correlation=3,
+        interaction_cls=block,
+        interaction_cls_first=block,
+        num_interactions=2,
+        num_elements=len(SPECIES),
+        hidden_irreps=o3.Irreps("32x0e + 32x1o"),
+        MLP_irreps=o3.Irreps("16x0e"),
+        gate=torch.nn.functional.silu,
+        atomic_energies=-np.arange(6.0 * len(heads)).reshape(len(heads), -1).squeeze(),
+        avg_num_neighbors=30.0,
+        atomic_numbers=table.zs,
+        atomic_inter_scale=[1.0] * len(heads),
+        atomic_inter_shift=[0.0] * len(heads),
+        heads=list(heads),
     )
 
     def own():
@@ -273,6 +283,44 @@ def torchmdnet(path, batch_size=8):
     return model, loader, lambda: _pooled(map(step, loader))
 
 
+def orb(path, batch_size=8, kind="conservative"):
+    """A small, untrained orb-v3, on the package's data set."""
+    import ase.io
+    from ase.stress import voigt_6_to_full_3x3_stress as full
+    from orb_models.dataset.ase_sqlite_dataset import AseSqliteDataset
+    from orb_models.forcefield import pretrained
+    from orb_models.forcefield.atomic_system import SystemConfig
+    from orb_models.forcefield.base import batch_graphs
+    from orb_models.forcefield.property_definitions import PropertyConfig
+
+    labels = PropertyConfig(["forces"], [], ["energy", "stress"])
+    with tempfile.TemporaryDirectory() as folder:
+        ase.io.write(f"{folder}/cells.db", ase.io.read(path, ":"))
+        data = AseSqliteDataset("cells", f"{folder}/cells.db", SystemConfig(4.0, 20), labels)
+        graphs = [data[index] for index in range(len(data))]
+    loader = torch.utils.data.DataLoader(graphs, batch_size, collate_fn=batch_graphs)
+    build = getattr(pretrained, f"orb_v3_{kind}_architecture")
+    model = build(latent_dim=16, base_mlp_hidden_dim=16, num_message_passing_steps=2, device="cpu").eval()
+
+    def step(batch):
+        out = {name.removeprefix("grad_"): value.detach() for name, value in model.predict(batch).items()}
+        own = model.loss(batch).log["energy_mae_raw"]
+        energy = batch.system_targets["energy"].flatten()
+        torch.testing.assert_close((out["energy"] - energy).abs().mean(), own)
+        stress = [torch.tensor(full(values)) for values in (out["stress"], batch.system_targets["stress"])]
+        return {
+            "energy": (out["energy"], energy),
+            "forces": (out["forces"], batch.node_targets["forces"]),
+            "stress": stress,
+        }
+
+    return model, loader, lambda: _pooled(map(step, loader))
+
+
+def orb_direct(path, batch_size=8):
+    return orb(path, batch_size, "direct")
+
+
 def saved(kind, path, folder):
     """What `fuseval eval` is given for a model of this kind, saved as its package saves it."""
     target = str(folder / "saved.model")
@@ -284,14 +332,14 @@ def saved(kind, path, folder):
         from mace.calculators import LAMMPS_MACE
 
         jit.compile(LAMMPS_MACE(model) if kind == "mace-lammps" else model).save(target)
-    elif kind == "nequip":
-        return _nequip_checkpoint(path, folder)
+    elif kind in ("nequip", "allegro"):
+        return _nequip_package(kind, path, folder)
     elif kind == "matgl":
         _tensornet().save(target)
     return {"sevenn": "7net-0", "chgnet": "chgnet"}.get(kind, target)
 
 
-def _nequip_checkpoint(path, folder):
+def _nequip_package(kind, path, folder):
     """One step of `nequip-train`, and `nequip-package`."""
     import ase.io
     import yaml
@@ -304,8 +352,12 @@ def _nequip_checkpoint(path, folder):
     ]
     loader = {"_target_": "torch.utils.data.DataLoader", "batch_size": 6}
     loss = {"_target_": "nequip.train.EnergyForceLoss"}
-    model = {"_target_": "nequip.model.NequIPGNNModel", "seed": 0, "model_dtype": "float32", "type_names": names}
-    model |= {"r_max": 4.0, "num_layers": 2, "num_features": 8, "avg_num_neighbors": 20.0}
+    model = {"seed": 0, "model_dtype": "float32", "type_names": names, "r_max": 4.0, "avg_num_neighbors": 20.0}
+    if kind == "nequip":
+        model |= {"_target_": "nequip.model.NequIPGNNModel", "num_layers": 2, "num_features": 8}
+    else:
+        model |= {"_target_": "allegro.model.AllegroModel", "l_max": 1, "num_layers": 1, "num_tensor_features": 4}
+        model |= {"radial_chemical_embed": {"_target_": "allegro.nn.TwoBodyBesselScalarEmbed"}}
     data = {"_target_": "nequip.data.datamodule.ASEDataModule", "seed": 0, "transforms": transforms}
     data |= {
         "train_file_path": "train.xyz",

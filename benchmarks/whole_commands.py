@@ -3,22 +3,27 @@
 python benchmarks/whole_commands.py sevennet FILE.xyz --frames 24
 python benchmarks/whole_commands.py mace FILE.xyz --frames 1000
 python benchmarks/whole_commands.py mace-training FILE.xyz --frames 200
+
+With --ours, only fuseval's command runs; compare its memory at two values of --frames.
 """
 
 import argparse
+import copy
+import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import ase.io
 import numpy as np
 
 PROGRAMS = Path(sys.executable).parent
 EVAL = [sys.executable, "-m", "fuseval", "eval", "--device=cpu", "--write=ours.xyz"]
+RESULTS = re.compile(r"^(?:\w+_mae|.*Epoch \d+:|.*Loaded .* model from epoch|.*error table|.*Done).*", re.MULTILINE)
 TRAINING = [
     *("--name=run", "--train_file=in.xyz", "--E0s=average", "--device=cpu", "--default_dtype=float32"),
     *("--hidden_irreps=32x0e+32x1o", "--r_max=5", "--batch_size=8", "--valid_batch_size=8", "--plot=False"),
@@ -45,16 +50,26 @@ def mace_training(folder):
     return [PROGRAMS / "mace_run_train", *options], [sys.executable, "-m", "fuseval.integrations.mace", *options]
 
 
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+    output: str
+
+
 def timed(command, source):
-    """The seconds and the output, in a folder of its own."""
-    with tempfile.TemporaryDirectory() as folder:
+    """Run it in a folder of its own."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         Path(folder, "in.xyz").symlink_to(source)
         begin = time.perf_counter()
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - begin
-    if result.returncode:
-        sys.exit(result.stdout[-2000:] + result.stderr[-2000:])
-    return seconds, result.stdout
+        log.seek(0)
+        output = log.read()
+    if status:
+        sys.exit(output[-4000:])
+    return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output)
 
 
 def main():
@@ -64,9 +79,11 @@ def main():
     parser.add_argument("file")
     parser.add_argument("--frames", type=int, help="spread evenly over the file (default: all)")
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--ours", action="store_true", help="leave out the package's own command")
     options = parser.parse_args()
     images = ase.io.read(options.file, ":")
-    images = [images[i] for i in np.linspace(0, len(images) - 1, options.frames or len(images)).round().astype(int)]
+    chosen = np.linspace(0, len(images) - 1, options.frames or len(images)).round().astype(int)
+    images = [copy.deepcopy(images[index]) for index in chosen]
     for atoms in images if options.case != "sevennet" else ():
         atoms.info["REF_energy"] = atoms.get_potential_energy()
         atoms.arrays["REF_forces"] = atoms.get_forces()
@@ -74,12 +91,19 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ase.io.write(folder / "in.xyz", images)
-        runs = [timed(command, folder / "in.xyz") for command in cases[options.case](folder) * options.rounds]
-    for side, (_, output) in zip(("theirs", "ours"), runs, strict=False):
-        lines = re.findall(r"^(?:\w+_mae|.*Epoch \d+:|.*Loaded .* model from epoch).*", output, re.MULTILINE)
-        print(*(f"{side}: {line}\n" for line in lines), sep="", end="")
-    theirs, ours = (statistics.median(seconds for seconds, _ in runs[side::2]) for side in (0, 1))
-    print(f"{options.case}, {len(images)} frames: theirs {theirs:.1f} s, ours {ours:.1f} s, {theirs / ours:.2f}x")
+        commands = dict(zip(("theirs", "ours"), cases[options.case](folder), strict=True))
+        runs = {side: [] for side in commands if side == "ours" or not options.ours}
+        for side in [*runs] * options.rounds:
+            runs[side].append(timed(commands[side], folder / "in.xyz"))
+    seconds = {}
+    for side, own in runs.items():
+        run = sorted(own)[len(own) // 2]
+        seconds[side] = run.seconds
+        for line in RESULTS.findall(run.output):
+            print(f"{side}: {line}")
+        print(f"{side}: {run.seconds:.1f} s, {run.cpu_seconds:.1f} s of CPU time, {run.megabytes:.0f} MB at most")
+    if not options.ours:
+        print(f"{options.case}, {len(images)} frames: {seconds['theirs'] / seconds['ours']:.2f}x")
 
 
 if __name__ == "__main__":

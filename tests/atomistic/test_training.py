@@ -121,7 +121,7 @@ def test_users_text_keeps_a_tables_shape(text):
 
 
 def test_xnns_trainer_gets_its_own_numbers(tmp_path, every_optimization):
-    data = [dict(structure, weight=1.0 + number % 3) for number, structure in enumerate(structures(24, False, 6))]
+    data = [dict(structure, weight=1.0 + number % 3) for number, structure in enumerate(structures(24, False, (4, 8)))]
     results = []
     for kind in (OwnTrainer, Trainer):
         model = {"name": "schnet", "cutoff": 5.0, "species": [1, 6, 8], "n_features": 16, "n_interactions": 1}

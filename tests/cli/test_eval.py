@@ -125,6 +125,7 @@ def test_ctrl_c_keeps_what_was_written(run):
         (["nowhere:make", "test.xyz"], "no module 'nowhere'"),
         (["builtins:dict", "test.xyz"], "returned a dict"),
         ([EMT_, "test.xyz", "--write", "test.xyz"], "would overwrite"),
+        ([EMT_, "test.xyz", "--write", "out.traj"], "end it in .xyz"),
         ([EMT_, "test.xyz", "--head", "pbe"], "inside that function"),
         ([EMT_, "test.xyz", "--committee"], "two models"),
         ([EMT_, "test.xyz", "--ref-energy", "pbe"], "no frame has the reference energy 'pbe'"),

@@ -65,22 +65,24 @@ KNOWN = {
 }
 
 
-@pytest.mark.parametrize("through", ["batches", "calculator"])
-def test_sevennet_0(data, through):
-    calculators = pytest.importorskip("sevenn.calculator")
-    images = ase.io.read(data / "mlearn_test.xyz", ":")
-    if through == "batches":
-        evaluator = AtomisticEvaluator(*frameworks.sevennet(data / "mlearn_test.xyz")[:2], frameworks.TARGETS)
-    else:
-        evaluator = CalculatorEvaluator(
-            calculators.SevenNetCalculator("7net-0", device="cpu"), images, frameworks.TARGETS
-        )
-    metrics = {}
-    for evaluator.groups in ([atoms[0].symbol for atoms in images], [atoms.info["config_type"] for atoms in images]):
-        metrics |= evaluator()
-    for group, expected in KNOWN.items():
+def assert_known(metrics, *groups):
+    for group in groups:
         got = [metrics[group + key] for key in ("energy_mae", "forces_mae", "forces_rmse", "stress_mae")]
-        assert got == pytest.approx(expected, rel=1e-3)
+        assert got == pytest.approx(KNOWN[group], rel=1e-3)
+
+
+def test_sevennet_0_on_its_own_loader(data, tmp_path):
+    pytest.importorskip("sevenn")
+    lithium = [atoms for atoms in ase.io.read(data / "mlearn_test.xyz", ":") if atoms[0].symbol == "Li"]
+    ase.io.write(tmp_path / "lithium.xyz", lithium)
+    model, loader, _ = frameworks.sevennet(tmp_path / "lithium.xyz")
+    assert_known(AtomisticEvaluator(model, loader, frameworks.TARGETS, groups=["Li"] * len(lithium))(), "Li/")
+
+
+def test_sevennet_0_in_one_command(data, capsys):
+    pytest.importorskip("sevenn")
+    assert main(["eval", "7net-0", str(data / "mlearn_test.xyz"), "--json", "--device", "cpu"]) == 0
+    assert_known(json.loads(capsys.readouterr().out)["metrics"], "", "Surface/")
 
 
 def own_errors(calculator, images):
@@ -96,7 +98,7 @@ def own_errors(calculator, images):
 
 
 @pytest.mark.parametrize("cells", [False], indirect=True)
-@pytest.mark.parametrize("kind", ["mace", "mace-compiled", "mace-lammps", "nequip", "sevenn", "chgnet", "matgl"])
+@pytest.mark.parametrize("kind", ["mace", "mace-compiled", "mace-lammps", "nequip", "allegro", "sevenn", "chgnet", "matgl"])
 def test_eval_against_the_packages_calculator(cells, kind, tmp_path, capsys):
     pytest.importorskip(kind.partition("-")[0])
     images = ase.io.read(cells, ":6")
@@ -115,6 +117,27 @@ def test_eval_against_the_packages_calculator(cells, kind, tmp_path, capsys):
     expected = own_errors(calculator, images)
     assert json.loads(out)["metrics"] == pytest.approx(expected, rel=1e-4)
     assert metrics == pytest.approx(expected, rel=1e-4)
+    if kind in ("mace", "sevenn", "nequip", "chgnet", "matgl"):
+        future = evaluator.submit()
+        evaluator.release()
+        assert future.result().metrics == pytest.approx(expected, rel=1e-4) and future.weights
+
+
+@pytest.mark.parametrize("cells", [False], indirect=True)
+def test_a_head_of_mace(cells, tmp_path, capsys):
+    pytest.importorskip("mace")
+    from mace.calculators import MACECalculator
+
+    model = frameworks.mace(cells, heads=["pbe", "scan"])[0]
+    torch.save(model, tmp_path / "heads.model")
+    command = ["eval", str(tmp_path / "heads.model"), str(cells), "--json", "--device", "cpu", "--e0", "model"]
+    assert main(command) == 1 and "pbe, scan" in capsys.readouterr().err
+    assert main([*command, "--head", "scan"]) == 0
+    metrics = json.loads(capsys.readouterr().out)["metrics"]
+    calculator = MACECalculator(models=[model], head="scan", default_dtype="float32")
+    expected = own_errors(calculator, ase.io.read(cells, ":"))
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert energies_of(calculator)[[3, 42]].tolist() == [-6, -11]
 
 
 @pytest.mark.parametrize("name", ["mace", "nequip"])
@@ -145,10 +168,10 @@ def test_maces_evaluate_and_loss(every_optimization, cells):
 
 
 @pytest.mark.parametrize("cells", [False], indirect=True)
-@pytest.mark.parametrize("name", ["schnetpack", "chgnet", "matgl", "torchani", "torchmdnet"])
+@pytest.mark.parametrize("name", ["schnetpack", "chgnet", "matgl", "torchani", "torchmdnet", "orb", "orb_direct"])
 @pytest.mark.parametrize("tune", [False, True])
 def test_a_packages_own_loader(every_optimization, cells, name, tune):
-    pytest.importorskip(name)
+    pytest.importorskip("orb_models" if name.startswith("orb") else name)
     model, loader, own = getattr(frameworks, name)(cells, 4)
     expected = own()
     targets = [key.removesuffix("_mae") for key in expected]

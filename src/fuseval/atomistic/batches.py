@@ -96,7 +96,9 @@ def _marks(batch: Any) -> Mapping[str, Any]:
     if type(batch) not in (tuple, list) or not batch:
         return fields_of(batch)
     first = batch[0]
-    return {type(first[0]).__name__: first} if isinstance(first, list) and first else fields_of(first)
+    if isinstance(first, list) and first:
+        return {type(first[0]).__name__: first}
+    return fields_of(first) if hasattr(first, "to_dict") else {}
 
 
 def read_batch(batch: Any, given: Convention | str | None, model: Any = None) -> tuple[Any, dict[str, Any], Convention]:

@@ -184,13 +184,16 @@ CONVENTIONS = {
         marks=("z", "pos", "neg_dy"),
     ),
     "torchani": Convention(
-        unpack=packages.unpack_torchani, call=packages.call_torchani, geometry=(), marks=("species", "coordinates")
+        unpack=packages.unpack_torchani, call=packages.call_torchani, geometry=(), marks=("species", "coordinates", "energies")
     ),
     "chgnet": Convention(
         unpack=packages.unpack_chgnet, call=packages.call_chgnet, geometry=(), marks=("CrystalGraph",)
     ),
     "matgl": Convention(
         unpack=packages.unpack_matgl, call=packages.call_matgl, geometry=(), marks=("frac_coords", "pbc_offset")
+    ),
+    "orb": Convention(
+        unpack=packages.unpack_orb, call=packages.call_orb, geometry=(), marks=("senders", "n_node", "system_features")
     ),
     "xnn": Convention(),
 }

@@ -28,13 +28,13 @@ class AtomisticEvaluator(Evaluator):
 
     Args:
         model: returns a dict of predictions for a batch.
-        loader: gives batches of xnn, MACE, NequIP or SevenNet, or dicts of tensors.
+        loader: gives dicts of tensors, or the batches of a package that has a convention.
         metrics: names and functions `(prediction, label)` for all targets, or a dict of them by target.
         atomic_energies: a table from `build_e0_lookup`, a dict, a dict of dicts by head, "average" or "model";
             subtracted from both energies.
         energy_per_atom: divide energies by the number of atoms.
         device: where the batches go; by default where the model is.
-        convention: "xnn", "mace", "nequip", "sevennet" or a `Convention`; by default told from the batch.
+        convention: a package's name, such as "mace", or a `Convention`; by default told from the batch.
         groups: a batch key, or a label for each structure of the data set. Adds `"<group>/<target>_<metric>"`.
         cache: read the loader once, and keep its batches on the device.
         fit_residual: first take out the per-element energies that best explain the energy errors.
@@ -69,10 +69,18 @@ class AtomisticEvaluator(Evaluator):
         process_group: Any = None,
         progress: bool | None = None,
     ) -> None:
-        self.model, self.loader, self.device, self.convention = model, loader, device, convention
-        self.targets, self.metrics, self.groups = targets, metrics, groups
-        self.atomic_energies, self.energy_per_atom, self.fit_residual = atomic_energies, energy_per_atom, fit_residual
-        self.cache, self.keep_pairs = cache, keep_pairs
+        self.model = model
+        self.loader = loader
+        self.targets = targets
+        self.metrics = metrics
+        self.atomic_energies = atomic_energies
+        self.energy_per_atom = energy_per_atom
+        self.device = device
+        self.convention = convention
+        self.groups = groups
+        self.cache = cache
+        self.fit_residual = fit_residual
+        self.keep_pairs = keep_pairs
         self.loss = loss
         self.units = units
         self.runtime = Runtime(tune, compile, precision, graphs, process_group, progress)

@@ -137,3 +137,27 @@ def call_matgl(model: Any, batch: Mapping[str, Any], targets: Sequence[str]) -> 
         "stress": stress / GPA if potential.calc_stresses else None,
         "magmoms": moments[0] if moments else None,
     }
+
+
+def _orb_names(network: Any) -> dict[str, str]:
+    """Each target's key among the labels. It includes the level of theory, as in `energy-d3`."""
+    if hasattr(network, "grad_forces_name"):
+        return {"energy": network.energy_name, "forces": network.forces_name, "stress": network.stress_name}
+    return {name: head.target.fullname for name, head in network.heads.items() if hasattr(head, "target")}
+
+
+def unpack_orb(batch: Any, model: Any) -> dict[str, Any]:
+    """A named tuple of dicts, with the labels of atoms and of structures apart."""
+    labels = {**(batch.node_targets or {}), **(batch.system_targets or {})}
+    fields = {target: labels.get(key) for target, key in _orb_names(unwrap(model)).items()}
+    return fields | {"graph": batch, "atomic_numbers": batch.atomic_numbers, "n_atoms": batch.n_node, "cell": batch.cell}
+
+
+def call_orb(model: Any, batch: Mapping[str, Any], targets: Sequence[str]) -> dict[str, Any]:
+    """Its `forward` gives normalized values. A conservative model's forces are its gradients, as in its calculator."""
+    network = unwrap(model)
+    out = network.predict(moved(batch["graph"], batch["n_atoms"].device))
+    if not hasattr(network, "grad_forces_name"):
+        return out
+    keys = {"energy": network.energy_name, "forces": network.grad_forces_name, "stress": network.grad_stress_name}
+    return {target: out.get(key) for target, key in keys.items()}

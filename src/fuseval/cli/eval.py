@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import itertools
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -37,6 +38,7 @@ SOME_LEFT_OUT = 3  # the exit status; 1 is bad input, and 2 a bad command line
 _NAMED_FRAMES = 20  # of those that are left out; `--write` records them all
 _ROUND = 32  # frames that each rank predicts between two exchanges
 _COMMITTEE = "committee"
+_OTHER_FORMATS = ".traj", ".db", ".json", ".aselmdb"
 
 
 def run(options: argparse.Namespace) -> int:
@@ -77,6 +79,8 @@ def _require_sense(options: argparse.Namespace) -> None:
         raise ValueError("--committee needs two models or more")
     if options.plot and len(options.models) > 1 and not options.committee:
         raise ValueError("--plot draws one model, or the mean of a --committee")
+    if options.write and Path(options.write).suffix.lower() in _OTHER_FORMATS:
+        raise ValueError(f"--write makes extended XYZ, which ASE would not expect in {options.write}; end it in .xyz")
     for output in filter(None, (options.write, options.plot)):
         if not Path(output).parent.is_dir():
             raise ValueError(f"the folder of {output} does not exist")
@@ -250,7 +254,7 @@ def _show(
         reports[_COMMITTEE] = report_of(mean_of)
     ranking = Ranking(reports)
     content = {
-        "models": {name: report.to_dict() for name, report in reports.items()},
+        "models": {name: json.loads(report.to_json()) for name, report in reports.items()},
         "differences": {
             name: {metric: row._asdict() for metric, row in comparison.items()}
             for name, comparison in ranking.differences.items()

@@ -102,6 +102,10 @@ class CalculatorEvaluator(AtomisticEvaluator):
                     values.pop("stress", None)
             yield some
 
+    def _model(self) -> torch.nn.Module:
+        batching = batching_of(self.model)
+        return batching.model if batching else super()._model()
+
     def _network(self) -> tuple[Any, Convention]:
         batching = self._labelled.batching
         if batching is None:
