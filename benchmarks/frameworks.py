@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -145,6 +146,7 @@ def _labelled(path):
 
 def schnetpack(path, batch_size=8):
     """An untrained SchNet with a postprocessor, and the package's task."""
+    vars(torch.utils.data.dataloader).setdefault("T_co", TypeVar("T_co", covariant=True))  # it imports this old name
     import schnetpack as spk
 
     converter = spk.interfaces.AtomsConverter(spk.transform.ASENeighborList(4.0))
@@ -181,8 +183,8 @@ def chgnet(path, batch_size=8):
         [AseAtomsAdaptor.get_structure(atoms) for atoms in images],
         [atoms.get_potential_energy() / len(atoms) for atoms in images],
         [atoms.get_forces() for atoms in images],
-        [atoms.get_stress(voigt=False) * -10 * GPA for atoms in images],  # VASP's sign and unit
-        [[0.5] * len(atoms) for atoms in images],
+        stresses=[atoms.get_stress(voigt=False) * -10 * GPA for atoms in images],  # VASP's sign and unit
+        magmoms=[[0.5] * len(atoms) for atoms in images],
         shuffle=False,
     )
     loader = torch.utils.data.DataLoader(data, batch_size, collate_fn=collate_graphs)

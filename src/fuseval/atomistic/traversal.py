@@ -1,6 +1,7 @@
 """One pass of a potential over a loader: what the evaluator and `collect_predictions` share."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -67,7 +68,27 @@ def own_batches(
             for origin, own in as_loaded(structures, outputs):
                 visit(origin.batch(), own)
 
-    runtime.run(prediction, _reader(runtime, prediction, loader, convention), 0, each)
+    begun = _Begun(loader)
+    if begun.first:
+        runtime.run(prediction, _reader(runtime, prediction, begun, convention), 0, each)
+
+
+class _Begun:
+    """A pass over a loader that has drawn its seeds from the caller's generator.
+
+    The trainer's own loop would have drawn them, and its next shuffle depends on that.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.rest = iter(loader)
+        self.first = list(itertools.islice(self.rest, 1))
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain(self.first, self.rest)
+
+    def __len__(self) -> int:
+        return len(self.loader)
 
 
 def predicted(

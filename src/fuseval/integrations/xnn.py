@@ -63,6 +63,5 @@ class Trainer(OwnTrainer):
             finally:
                 self._outputs = None
 
-        if len(loader):  # a rank's share may be empty
-            own_batches(self._runtime, self.eval_module, loader, self.device, _TARGETS, "xnn", step)
+        own_batches(self._runtime, self.eval_module, loader, self.device, _TARGETS, "xnn", step)
         return steps

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..compiler import Bound, CompiledCall, GuardFailure, Input, ModelError, Optimizations, Rows, Snapshot, Unsupported
 from ..compiler.passes.layouts import in_order
-from ..compiler.tracing.recorder import traced
+from ..compiler.tracing.recorder import active_recorder, traced
 from ..compiler.tracing.schemas import schema_of
 from ..compiler.tracing.tracer import Function, Recording
 from .cache import Entry
@@ -166,6 +166,8 @@ class Signature:
         return call
 
     def _function(self, *tensors: Tensor) -> tuple[Tensors, Results]:
+        if recorder := active_recorder():
+            recorder.trusts_indices = False  # the rows may have been cut off or repeated
         builder = Builder(tensors)
         arguments = builder.build(self.spec)
         with self.modes.entered(), as_written():

@@ -21,6 +21,7 @@ from ..internals import (
     direct_call,
     in_backward_pass,
     make_readable,
+    tree_flatten,
     unreadable,
     without_dispatch_modes,
     without_function_modes,
@@ -77,6 +78,12 @@ def refuse(reason: str, kind: type[Unsupported] = Unsupported) -> NoReturn:
     raise kind(reason)
 
 
+def _is_custom_with_indices(op: Any, arguments: Any) -> bool:
+    if op.namespace in ("aten", "prim", "prims"):
+        return False
+    return any(isinstance(leaf, Tensor) and not leaf.is_floating_point() for leaf in tree_flatten(arguments)[0])
+
+
 class Recorder(DispatchMode):
     """Stops the call before it draws a random number, or writes to a tensor that it did not make.
 
@@ -95,6 +102,7 @@ class Recorder(DispatchMode):
         self.refusal: tuple[type[Unsupported], str] | None = None
         self.differentiates = False
         self.reads_weights = False  # whether a value that does not vary reached Python, or set a size
+        self.trusts_indices = True  # False if the inputs may be made up, so that their indices don't fit together
         self._count = 0
         self._weight_numbers: dict[int, int] = {}  # by identity
 
@@ -155,6 +163,8 @@ class Recorder(DispatchMode):
         keywords, options = self._encode(kwargs.values(), integers, floats, memories) if kwargs else ((), [])
         keywords = tuple(zip(kwargs, keywords, strict=True))
         varies = any(memory.varies for memory in memories)
+        if varies and not self.trusts_indices and _is_custom_with_indices(op, [values, options]):
+            refuse(f"it gives indices to a custom operator, which may not check them ({op})")
 
         device = None
         if not (varies and self.expected):

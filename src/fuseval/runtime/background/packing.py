@@ -140,6 +140,7 @@ class Packer(cloudpickle.Pickler):
         return _kept(module, state, replica.set_state_and_hooks)
 
     def _script_module(self, module: torch.jit.ScriptModule) -> Any:
+        """A scripted function, such as e3nn's spherical harmonics, arrives as a module that calls it."""
         saved = io.BytesIO()
         torch.jit.save(module, saved)
         return replica.script_module, (saved.getvalue(),)
@@ -170,7 +171,7 @@ _REDUCERS: list[tuple[Any, Callable[[Any, Any], Any]]] = [
     (Tensor, Packer._tensor),
     (torch.device, Packer._device),
     (types.CodeType, Packer._code),
-    (torch.jit.ScriptModule, Packer._script_module),
+    ((torch.jit.ScriptModule, torch.jit.ScriptFunction), Packer._script_module),
     (nn.parallel.DistributedDataParallel, Packer._distributed_module),
     (nn.Module, Packer._module),
     ((DataLoader, Dataset), Packer._data),
