@@ -155,13 +155,15 @@ def schnetpack(path, batch_size=8):
         inputs = {key: value for key, value in converter(atoms).items() if not key.endswith(("_local", "_idx_m"))}
         items.append(inputs | {"energy": energy, "forces": forces})
     loader = spk.data.AtomsLoader(items, batch_size)
+    offsets = spk.transform.AddOffsets("energy", add_mean=True)
+    offsets.mean.fill_(5.0)
     model = spk.model.NeuralNetworkPotential(
         spk.representation.SchNet(32, 2, spk.nn.GaussianRBF(8, 4.0), spk.nn.CosineCutoff(4.0)),
         [spk.atomistic.PairwiseDistances()],
         [spk.atomistic.Atomwise(32, output_key="energy"), spk.atomistic.Forces()],
-        [spk.transform.AddOffsets("energy", add_mean=True, property_mean=torch.tensor([5.0]))],
+        [offsets],
     )
-    task = spk.task.AtomisticTask(model, [])
+    task = spk.task.AtomisticTask(model, [], optimizer_args={"lr": 0})
 
     def step(batch):
         out = task.predict_without_postprocessing(dict(batch))

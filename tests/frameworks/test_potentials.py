@@ -10,7 +10,7 @@ import pytest
 import torch
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
-from toys import used
+from toys import scope, used
 
 from fuseval import AtomisticEvaluator, collect_predictions
 from fuseval.atomistic.model_energies import energies_of
@@ -77,7 +77,9 @@ def test_sevennet_0_on_its_own_loader(data, tmp_path):
     lithium = [atoms for atoms in ase.io.read(data / "mlearn_test.xyz", ":") if atoms[0].symbol == "Li"]
     ase.io.write(tmp_path / "lithium.xyz", lithium)
     model, loader, _ = frameworks.sevennet(tmp_path / "lithium.xyz")
-    assert_known(AtomisticEvaluator(model, loader, frameworks.TARGETS, groups=["Li"] * len(lithium))(), "Li/")
+    evaluator = AtomisticEvaluator(model, loader, frameworks.TARGETS, groups=["Li"] * len(lithium))
+    assert_known(evaluator(), "Li/")
+    assert scope(evaluator) == "CALL", evaluator.explain()  # also after NequIP has changed TorchScript's settings
 
 
 def test_sevennet_0_in_one_command(data, capsys):
@@ -99,7 +101,9 @@ def own_errors(calculator, images):
 
 
 @pytest.mark.parametrize("cells", [False], indirect=True)
-@pytest.mark.parametrize("kind", ["mace", "mace-compiled", "mace-lammps", "nequip", "allegro", "sevenn", "chgnet", "matgl"])
+@pytest.mark.parametrize(
+    "kind", ["mace", "mace-compiled", "mace-lammps", "nequip", "allegro", "sevenn", "chgnet", "matgl"]
+)
 def test_eval_against_the_packages_calculator(cells, kind, tmp_path, capsys):
     pytest.importorskip(kind.partition("-")[0])
     images = ase.io.read(cells, ":6")

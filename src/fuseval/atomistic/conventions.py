@@ -184,7 +184,10 @@ CONVENTIONS = {
         marks=("z", "pos", "neg_dy"),
     ),
     "torchani": Convention(
-        unpack=packages.unpack_torchani, call=packages.call_torchani, geometry=(), marks=("species", "coordinates", "energies")
+        unpack=packages.unpack_torchani,
+        call=packages.call_torchani,
+        geometry=(),
+        marks=("species", "coordinates", "energies"),
     ),
     "chgnet": Convention(
         unpack=packages.unpack_chgnet, call=packages.call_chgnet, geometry=(), marks=("CrystalGraph",)

@@ -150,7 +150,12 @@ def unpack_orb(batch: Any, model: Any) -> dict[str, Any]:
     """A named tuple of dicts, with the labels of atoms and of structures apart."""
     labels = {**(batch.node_targets or {}), **(batch.system_targets or {})}
     fields = {target: labels.get(key) for target, key in _orb_names(unwrap(model)).items()}
-    return fields | {"graph": batch, "atomic_numbers": batch.atomic_numbers, "n_atoms": batch.n_node, "cell": batch.cell}
+    return fields | {
+        "graph": batch,
+        "atomic_numbers": batch.atomic_numbers,
+        "n_atoms": batch.n_node,
+        "cell": batch.cell,
+    }
 
 
 def call_orb(model: Any, batch: Mapping[str, Any], targets: Sequence[str]) -> dict[str, Any]:

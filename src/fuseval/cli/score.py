@@ -160,7 +160,10 @@ def _given_e0(e0: str | None, names: list[str]) -> Tensor | None:
     if not Path(e0).exists():
         raise ValueError(f"--e0 is {e0!r}, which is no file; it may also be 'average' or a dict")
     if e0.lower().endswith(".json"):
-        return build_e0_lookup(Path(e0).read_text(encoding="utf-8-sig"))
+        try:
+            return build_e0_lookup(Path(e0).read_text(encoding="utf-8-sig"))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{e0} does not hold a number for each element: {error}") from error
     return build_e0_lookup(isolated_energies(e0, names))
 
 

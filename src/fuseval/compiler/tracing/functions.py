@@ -64,8 +64,11 @@ def _read(function: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) 
 
 
 def _set(function: Any, tensor: Tensor, value: Any) -> None:
-    if function.__self__.__name__ != "requires_grad":
-        refuse(f"the model assigns to a tensor's {function.__self__.__name__}", LazyInit)
+    name = function.__self__.__name__
+    # torch itself clears the hooks after an op in place, which shows here if the op is in TorchScript.
+    clears_hooks = name == "_backward_hooks" and value is None and traced(tensor)
+    if name != "requires_grad" and not clears_hooks:
+        refuse(f"the model assigns to a tensor's {name}", LazyInit)
     function(tensor, value)
 
 
