@@ -1,15 +1,9 @@
-"""Models, loaders and validation loops of other packages. Each needs its own environment.
-
-    python benchmarks/frameworks.py FILE.xyz sevennet nequip
-
-times fuseval against each package's own loop.
-"""
+"""Models, loaders and validation loops of other packages. Each needs its own environment."""
 
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,7 +38,7 @@ def sevennet(path, batch_size=8):
     return model, loader, own
 
 
-def mace(path, batch_size=8, heads=("Default",)):
+def mace(path, batch_size=8, heads=("Default",), deployed=False):
     """An untrained MACE with 32 channels, and the package's `evaluate`."""
     import ase.io
     import numpy as np
@@ -82,6 +76,10 @@ def mace(path, batch_size=8, heads=("Default",)):
         atomic_inter_shift=[0.0] * len(heads),
         heads=list(heads),
     )
+    if deployed:
+        from e3nn.util import jit
+
+        model = jit.compile(model)
 
     def own():
         from mace.tools.train import evaluate
@@ -95,8 +93,8 @@ def mace(path, batch_size=8, heads=("Default",)):
     return model, loader, own
 
 
-def nequip(path, batch_size=8):
-    """An untrained NequIP with 32 features, and the package's metrics manager."""
+def nequip(path, batch_size=8, allegro=False):
+    """An untrained NequIP or Allegro of the default width, and the package's metrics manager."""
     import ase.io
     from nequip.data import AtomicDataDict, from_ase, transforms
     from nequip.model import NequIPGNNModel
@@ -112,10 +110,15 @@ def nequip(path, batch_size=8):
             {key: torch.full(shape, torch.nan) for key, shape in absent.items()} | neighbours(types(from_ase(atoms)))
         )
     loader = torch.utils.data.DataLoader(graphs, batch_size, collate_fn=AtomicDataDict.batched_from_list)
-    model = NequIPGNNModel(
-        seed=0, model_dtype="float32", type_names=list(SPECIES), r_max=5.0, num_layers=3, avg_num_neighbors=30.0,
-        per_type_energy_shifts=-3.0, per_type_energy_scales=1.0,
-    ).eval()  # fmt: skip
+    settings = {"seed": 0, "model_dtype": "float32", "type_names": list(SPECIES), "r_max": 5.0}
+    settings |= {"avg_num_neighbors": 30.0, "per_type_energy_shifts": -3.0, "per_type_energy_scales": 1.0}
+    if allegro:
+        from allegro.model import AllegroModel
+
+        embedding = {"_target_": "allegro.nn.TwoBodyBesselScalarEmbed"}
+        model = AllegroModel(l_max=1, radial_chemical_embed=embedding, **settings).eval()
+    else:
+        model = NequIPGNNModel(num_layers=3, **settings).eval()
 
     def own():
         manager = EnergyForceStressMetrics(ignore_nan=dict.fromkeys(("total_energy", "forces", "stress"), True))
@@ -127,7 +130,7 @@ def nequip(path, batch_size=8):
     return model, loader, own
 
 
-def _pooled(steps):
+def pooled(steps):
     """The mean absolute error of each target, from `{target: (prediction, label)}` for each batch."""
     errors = {}
     for step in steps:
@@ -136,7 +139,7 @@ def _pooled(steps):
     return {name: float(torch.cat(parts).mean()) for name, parts in errors.items()}
 
 
-def _labelled(path):
+def labelled(path):
     """Each structure, its energy and its forces."""
     import ase.io
 
@@ -144,23 +147,23 @@ def _labelled(path):
         yield atoms, torch.tensor([atoms.get_potential_energy()]).float(), torch.tensor(atoms.get_forces()).float()
 
 
-def schnetpack(path, batch_size=8):
-    """An untrained SchNet with a postprocessor, and the package's task."""
+def schnetpack(path, batch_size=8, representation="SchNet", features=32):
+    """An untrained model with a postprocessor, and the package's task."""
     vars(torch.utils.data.dataloader).setdefault("T_co", TypeVar("T_co", covariant=True))  # it imports this old name
     import schnetpack as spk
 
     converter = spk.interfaces.AtomsConverter(spk.transform.ASENeighborList(4.0))
     items = []
-    for atoms, energy, forces in _labelled(path):
+    for atoms, energy, forces in labelled(path):
         inputs = {key: value for key, value in converter(atoms).items() if not key.endswith(("_local", "_idx_m"))}
         items.append(inputs | {"energy": energy, "forces": forces})
     loader = spk.data.AtomsLoader(items, batch_size)
     offsets = spk.transform.AddOffsets("energy", add_mean=True)
     offsets.mean.fill_(5.0)
     model = spk.model.NeuralNetworkPotential(
-        spk.representation.SchNet(32, 2, spk.nn.GaussianRBF(8, 4.0), spk.nn.CosineCutoff(4.0)),
+        getattr(spk.representation, representation)(features, 2, spk.nn.GaussianRBF(8, 4.0), spk.nn.CosineCutoff(4.0)),
         [spk.atomistic.PairwiseDistances()],
-        [spk.atomistic.Atomwise(32, output_key="energy"), spk.atomistic.Forces()],
+        [spk.atomistic.Atomwise(features, output_key="energy"), spk.atomistic.Forces()],
         [offsets],
     )
     task = spk.task.AtomisticTask(model, [], optimizer_args={"lr": 0})
@@ -169,7 +172,7 @@ def schnetpack(path, batch_size=8):
         out = task.predict_without_postprocessing(dict(batch))
         return {target: (out[target], batch[target]) for target in ("energy", "forces")}
 
-    return model, loader, lambda: _pooled(map(step, loader))
+    return model, loader, lambda: pooled(map(step, loader))
 
 
 def chgnet(path, batch_size=8):
@@ -204,27 +207,27 @@ def chgnet(path, batch_size=8):
     return model, loader, own
 
 
-def _tensornet():
+def _tensornet(units=16):
     from matgl.apps.pes import Potential
     from matgl.models import TensorNet
 
     torch.manual_seed(0)
-    return Potential(TensorNet(tuple(SPECIES), units=16, cutoff=4.0, is_intensive=False), data_std=20.0).eval()
+    return Potential(TensorNet(tuple(SPECIES), units=units, cutoff=4.0, is_intensive=False), data_std=20.0).eval()
 
 
-def matgl(path, batch_size=8):
+def matgl(path, batch_size=8, units=16):
     """An untrained TensorNet, called on the batches of the package's collate function."""
     from matgl.ext.ase import Atoms2Graph
     from matgl.graph.data import collate_fn_pes
 
     items = []
-    for atoms, energy, forces in _labelled(path):
+    for atoms, energy, forces in labelled(path):
         graph, lattice, state = Atoms2Graph(tuple(SPECIES), 4.0).get_graph(atoms)
         stress = torch.tensor(atoms.get_stress(voigt=False) * GPA).float()
         labels = {"energies": energy, "forces": forces, "stresses": stress}
         items.append((graph, lattice, torch.tensor(state).float(), labels))
     loader = torch.utils.data.DataLoader(items, batch_size, collate_fn=collate_fn_pes)
-    model = _tensornet()
+    model = _tensornet(units)
 
     def step(batch):
         graph, lattices, state, energy, forces, stress = batch
@@ -236,7 +239,7 @@ def matgl(path, batch_size=8):
             "stress": (out[2] / GPA, stress / GPA),
         }
 
-    return model, loader, lambda: _pooled(map(step, loader))
+    return model, loader, lambda: pooled(map(step, loader))
 
 
 def torchani(path, batch_size=8):
@@ -252,7 +255,7 @@ def torchani(path, batch_size=8):
             "energies": energy,
             "forces": forces[None],
         }
-        for atoms, energy, forces in _labelled(path)
+        for atoms, energy, forces in labelled(path)
     ]
     loader = torch.utils.data.DataLoader(items, batch_size, collate_fn=pad_atomic_properties)
     model = simple_ani(("H", "C", "O"), "wb97x-631gd")
@@ -262,7 +265,7 @@ def torchani(path, batch_size=8):
         real = batch["species"] >= 0
         return {"energy": (out.energies, batch["energies"]), "forces": (out.forces[real], batch["forces"][real])}
 
-    return model, loader, lambda: _pooled(map(step, loader))
+    return model, loader, lambda: pooled(map(step, loader))
 
 
 def torchmdnet(path, batch_size=8):
@@ -275,7 +278,7 @@ def torchmdnet(path, batch_size=8):
 
     items = [
         Data(z=torch.tensor(atoms.numbers), pos=torch.tensor(atoms.positions).float(), y=energy[None], neg_dy=forces)
-        for atoms, energy, forces in _labelled(path)
+        for atoms, energy, forces in labelled(path)
     ]
     loader = DataLoader(items, batch_size)
     model = TorchMD_Net(TensorNet(16, 1, 8, static_shapes=False), Scalar(16), derivative=True).eval()
@@ -284,10 +287,10 @@ def torchmdnet(path, batch_size=8):
         energy, forces = model(batch.z, batch.pos, batch.batch)
         return {"energy": (energy, batch.y), "forces": (forces, batch.neg_dy)}
 
-    return model, loader, lambda: _pooled(map(step, loader))
+    return model, loader, lambda: pooled(map(step, loader))
 
 
-def orb(path, batch_size=8, kind="conservative"):
+def orb(path, batch_size=8, kind="conservative", width=16):
     """A small, untrained orb-v3, on the package's data set."""
     import ase.io
     from ase.stress import voigt_6_to_full_3x3_stress as full
@@ -304,7 +307,7 @@ def orb(path, batch_size=8, kind="conservative"):
         graphs = [data[index] for index in range(len(data))]
     loader = torch.utils.data.DataLoader(graphs, batch_size, collate_fn=batch_graphs)
     build = getattr(pretrained, f"orb_v3_{kind}_architecture")
-    model = build(latent_dim=16, base_mlp_hidden_dim=16, num_message_passing_steps=2, device="cpu").eval()
+    model = build(latent_dim=width, base_mlp_hidden_dim=width, num_message_passing_steps=2, device="cpu").eval()
 
     def step(batch):
         out = {name.removeprefix("grad_"): value.detach() for name, value in model.predict(batch).items()}
@@ -318,7 +321,7 @@ def orb(path, batch_size=8, kind="conservative"):
             "stress": stress,
         }
 
-    return model, loader, lambda: _pooled(map(step, loader))
+    return model, loader, lambda: pooled(map(step, loader))
 
 
 def orb_direct(path, batch_size=8):
@@ -387,18 +390,3 @@ def _nequip_package(kind, path, folder):
     subprocess.run([programs / "nequip-train", "-cp", folder, "-cn", "config"], cwd=folder, check=True)
     subprocess.run([programs / "nequip-package", "build", "last.ckpt", "saved.nequip.zip"], cwd=folder, check=True)
     return str(folder / "saved.nequip.zip")
-
-
-if __name__ == "__main__":
-    from fuseval import AtomisticEvaluator
-
-    for name in sys.argv[2:]:
-        model, loader, own = globals()[name](sys.argv[1])
-        evaluator, seconds = AtomisticEvaluator(model, loader, TARGETS), []
-        for call in [own, evaluator] * 3:
-            begin = time.perf_counter()
-            call()
-            seconds.append(time.perf_counter() - begin)
-        theirs, ours = statistics.median(seconds[::2]), statistics.median(seconds[3::2])
-        print(f"{name}: own loop {theirs:.2f} s; ours {ours:.2f} s, {theirs / ours:.1f}x; first {seconds[1]:.2f} s")
-        print(evaluator.explain())

@@ -24,6 +24,7 @@ class Awkward(Net):
         self.calls, self.history, self.cache, self.peak = 0, [], None, 0.0
         self.generator, self.numpy = torch.Generator().manual_seed(3), np.random.default_rng(3)
         self.array = np.zeros(1)
+        self.notes = {}
         self.block = nn.Sequential(nn.Linear(8, 8), nn.SiLU(), nn.Linear(8, 8), nn.SiLU(), nn.Linear(8, 8))
         self.norm = nn.BatchNorm1d(1)
         self.register_buffer("total", torch.zeros(()))
@@ -175,6 +176,10 @@ ZOO = {
     "DLPack": (lambda m, v, x, c, t: v * float(np.from_dlpack(x).mean()), STEPS_DOWN),
     "written, then read": (lambda m, v, x, c, t: v * torch.zeros(1).add_(c.mean()).tolist()[0], STEPS_DOWN),
     "global counter in a helper": (lambda m, v, x, c, t: v * (1 + Clock.of(m).tick() // 20), STEPS_DOWN),
+    "notes by shape": (lambda m, v, x, c, t: v * m.notes.setdefault(f"plan {v.shape}", 2), EVERYTHING),
+    "counters by shape": (lambda m, v, x, c, t: v * (1 + m.notes.setdefault(v.shape, Clock()).tick() // 9), STEPS_DOWN),
+    "first size noted": (lambda m, v, x, c, t: v * m.notes.setdefault("rows", len(v)), None),
+    "first value by shape": (lambda m, v, x, c, t: v * m.notes.setdefault(len(v), int(9 * c.max())), None),
     "cache of a function": (lambda m, v, x, c, t: v + grid(v.shape[2]), EVERYTHING),
     "profiled": (torch.profiler.record_function("block")(lambda m, v, x, c, t: v.sin()), EVERYTHING),
     "first-use cache": (caching_the_first_batch, EVERYTHING),

@@ -123,7 +123,7 @@ def _record(
     )
     if with_notes:
         with with_notes.reinstated():
-            again = _record(function, inputs, with_notes, expected, memos=False)
+            again = _record(function, inputs, Snapshot(*state.roots), expected, memos=False)
         if not _is_same(again, recording.trace, recording):
             raise LazyInit(f"the model keeps state between calls ({noted[0].name})")
     return recording
@@ -156,7 +156,8 @@ def _is_memo(change: Change, inputs: Inputs) -> bool:
     if change.old is not ABSENT or any(isinstance(value, Tensor) for value in tree_flatten(change.new)[0]):
         return False
     lengths = {str(len(value)) for value, _ in inputs if value.dim()}
-    return not lengths.isdisjoint(re.findall(r"\d+", repr(change.key)))
+    parts = [part for part in tree_flatten(change.key)[0] if isinstance(part, int | str | torch.Size)]
+    return not lengths.isdisjoint(re.findall(r"\d+", repr(parts)))
 
 
 def _is_scratch(change: Change, read: set[int]) -> bool:
