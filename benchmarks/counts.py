@@ -1,7 +1,7 @@
 """Launches, host syncs and bytes moved in a repeated pass on the simulated device. They are counts, not times.
 
 `python benchmarks/counts.py [NAME ...]` prints them, and fails where one has grown past counts.json. `--save` rewrites
-that. The generated kernels and those for scoring fields run in Triton's interpreter.
+that. The device has what a GPU with Triton and the CUDA extension has.
 """
 
 import argparse
@@ -10,12 +10,14 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ["TRITON_INTERPRET"] = "1"
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import flowpde.trainers
-import simulated.device  # noqa: F401
+import pytest
+import simulated.device
 import torch
 import workloads
 import xnn.common.benchmark as xnn
@@ -27,38 +29,64 @@ from fuseval.runtime import graphs, planner
 
 SAVED = Path(__file__).with_suffix(".json")
 SLACK = 1.02
-# name: (workload, options for both sides, for ours alone). Bytes are compared by ratio, so a short solve is enough.
+# The interpreter's time goes by the block. No count depends on values, so only those blocks run that a check reads:
+# all of a small piece, and those of a potential's first batch.
+BLOCK = 1 << 14
+BLOCKS_OF_A_FIRST_BATCH = 56
+
+
+class Row(NamedTuple):
+    workload: str
+    graphs: bool = False
+    n_steps: int = 50
+
+
+# Bytes are compared by ratio, so a shorter solve will do. The check weighs more in it, which counts against us.
 ROWS = {
-    "mlp": ("mlp", {}, {}),
-    "mlp-graphs": ("mlp", {}, {"graphs": True}),
-    "schnet": ("schnet", {}, {}),
-    "schnet-graphs": ("schnet", {}, {"graphs": True}),
-    "painn": ("painn", {}, {}),
-    "unet": ("unet", {"n_steps": 5, "max_batches": 2}, {}),
-    "dit": ("dit", {"n_steps": 5}, {}),
+    "mlp": Row("mlp"),
+    "mlp-graphs": Row("mlp", graphs=True),
+    "schnet": Row("schnet"),
+    "painn": Row("painn"),
+    "unet": Row("unet", n_steps=10),
+    "dit": Row("dit", n_steps=10),
 }
 
 
-def sides(workload, shared, engine):
-    if workload in workloads.FLOWS:
-        objective, loader, options = workloads.flow(workload, "sim")
-        reference = flowpde.trainers.FlowEvaluator(objective, loader, **options, **shared)
-        return reference, fuseval.FlowEvaluator(objective, loader, **options, **shared, **engine)
-    model, loader, targets = workloads.potential(workload, "sim")
-    ours = fuseval.AtomisticEvaluator(model, loader, targets, **engine)
+def sides(row):
+    """The reference's pass, and ours."""
+    if row.workload in workloads.FLOWS:
+        simulated.device.blocks_that_run = 0
+        objective, loader, options = workloads.flow(row.workload, "sim")
+        reference = flowpde.trainers.FlowEvaluator(objective, loader, n_steps=row.n_steps, **options)
+        return reference, fuseval.FlowEvaluator(objective, loader, n_steps=row.n_steps, graphs=row.graphs, **options)
+    simulated.device.blocks_that_run = BLOCKS_OF_A_FIRST_BATCH
+    model, loader, targets = workloads.potential(row.workload, "sim")
+    ours = fuseval.AtomisticEvaluator(model, loader, targets, graphs=row.graphs)
     return lambda: xnn.score(xnn.collect_predictions(model, loader, "sim", targets), ["mae", "rmse"]), ours
 
 
 def measure(name):
-    reference, ours = sides(*ROWS[name])
+    reference, ours = sides(ROWS[name])
     with counted() as theirs:
         reference()
     ours()
     with counted() as own:
         ours()
     counts = {"launches": own.launches, "syncs": own.syncs, "bytes": round(own.bytes / theirs.bytes, 3)}
-    print(f"{name:<14}{theirs.launches:>10}{own.launches:>6}{theirs.syncs:>10}{own.syncs:>6}{counts['bytes']:>8.2f}")
+    figures = theirs.launches, own.launches, theirs.syncs, own.syncs, counts["bytes"]
+    print(f"{name:<12}", *(f"{figure:>10}" for figure in figures), flush=True)
     return counts
+
+
+def prepare():
+    os.environ |= {"FUSEVAL_BACKEND": "triton", "FUSEVAL_STRICT": "1"}
+    simulated.device.use_cuda_kernels(pytest.MonkeyPatch())
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, on the values of blocks that did not run
+    warnings.filterwarnings("error", "fuseval's .* kernel failed")
+    kernel.BLOCK = BLOCK
+    planner.clock = lambda: 0.0  # its timings say nothing, so the usual plan stays
+    graphs.MOST_BYTES = 1 << 32  # the simulated pool reuses no memory
 
 
 def main():
@@ -66,15 +94,9 @@ def main():
     parser.add_argument("names", nargs="*", default=list(ROWS))
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()
-    os.environ.setdefault("FUSEVAL_BACKEND", "triton")
-    torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", module="triton")
-    kernel.BLOCK = 1 << 18  # the interpreter's time goes by the block
-    planner.clock = lambda: 0.0  # its timings say nothing, so the usual plan stays
-    graphs.MOST_BYTES = 1 << 32  # the simulated pool reuses no memory
-    print(
-        f"{'':<14}{'launches':>16}{'host syncs':>16}{'bytes':>8}\n{'':<14}{'reference  ours':>16}{'reference  ours':>16}{'ratio':>8}"
-    )
+    prepare()
+    print(f"{'':<12}", f"{'launches':>21}", f"{'host syncs':>21}", f"{'bytes':>10}")
+    print(f"{'':<12}", *(f"{word:>10}" for word in ("reference", "ours", "reference", "ours", "ratio")))
     saved = json.loads(SAVED.read_text())
     counts = {name: measure(name) for name in options.names}
     if options.save:

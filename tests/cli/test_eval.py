@@ -73,8 +73,7 @@ def run(tmp_path, monkeypatch, capsys):
     return command
 
 
-@pytest.fixture
-def checkpoint(tmp_path):
+def saved_schnet(tmp_path):
     options = {"name": "schnet", "cutoff": 4.0, "species": [1, 8, 29, 47], "n_features": 16, "n_interactions": 1}
     config = from_dict({"model": options})
     model = ForceStressOutput(build_model(config.model))
@@ -82,6 +81,11 @@ def checkpoint(tmp_path):
         weight.data += 0.1 * torch.randn_like(weight)
     torch.save({"model": model.state_dict(), "cfg": config}, tmp_path / "best.pt")
     return str(tmp_path / "best.pt")
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return saved_schnet(tmp_path)
 
 
 def test_json_is_in_ev_and_tables_in_mev_and_gpa(run):

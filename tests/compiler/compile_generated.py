@@ -6,7 +6,7 @@ import tempfile
 
 import torch
 import triton
-from compiler.test_triton import activations, messages
+from compiler.test_triton import CASES, activations, messages
 from torch.nn import functional
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
@@ -44,6 +44,7 @@ JITFunction.run = compile_instead
 for function, shape in [
     (activations, (3, 6, 5)),
     (messages, (3, 6, 5)),
+    (CASES["sums as pieces"][0], (3, 6, 5)),
     (lambda x, y, i: (x / y).sqrt().softmax(-1), (3, 100)),
     (lambda x, y, i: functional.silu(functional.group_norm(x + y, 2, y[0, :, 0], y[0, :, 1])), (2, 16, 1024)),
 ]:

@@ -34,6 +34,11 @@ CASES = {
     "one for each row": (lambda x, y, i: (x * y).sum((1, 2)).tanh() + x[:, 0, 0], 1),
     "two widths": (lambda x, y, i: ((x * y).amax(-1) + 1).square().sum(-1) + 1, 2),
     "a middle axis": (lambda x, y, i: (x * y + 1).sum(1).exp() - 1, 2),
+    "a short middle axis": (lambda x, y, i: (x[:, :3] * y[:, 3:].cos()).sum(1).exp() - y[:, 0], 1),
+    "pieces": (lambda x, y, i: torch.cat([x.sin() * 2, y[:, :1], (x * y)[:, 1:3] + 1], 1).softmax(-1), 1),
+    "sums as pieces": (lambda x, y, i: torch.cat([(x[:, :3] * y[:, :3]).sum(1), y[:, 0] * 2], -1), 1),
+    "gathers as pieces": (lambda x, y, i: torch.cat([x[i], y[i] * x[i.flip(0)]], -1), 1),
+    "a piece used again": (lambda x, y, i: torch.cat([h := x.exp() + 1, y * 2], 2)[:, :, 3:8] + h, 2),
     "used in between": (lambda x, y, i: (h := x.sin() + 1) * h.cumsum(1) + h, 2),
     "transposed in between": (lambda x, y, i: (h := (x + y)[:, :5] * 2) * h.transpose(1, 2) + 1, 1),
     "layer norm": (lambda x, y, i: functional.layer_norm(x + y, [5], y[0, 0], y[0, 1]) * 2, 1),
@@ -63,7 +68,7 @@ def test_against_float64(name):
     assert 0 < names.count("triton_kernel") <= kernels, names
 
 
-@pytest.mark.parametrize("name", ["activations", "softmax", "two widths", "layer norm", "messages"])
+@pytest.mark.parametrize("name", ["activations", "softmax", "two widths", "layer norm", "messages", "pieces"])
 def test_nan_goes_where_torch_puts_it(name):
     function = CASES[name][0]
     x, y, index = inputs(9)

@@ -5,8 +5,11 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from fuseval.cli.info import _without_cuda_kernels
 
 ROOT = Path(__file__).parents[2]
 
@@ -18,7 +21,7 @@ def run(*command, **options):
 
 
 @pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and cmake")
-def test_the_cpu_kernels_outlive_a_failing_cuda_build(tmp_path):
+def test_the_cpu_kernels_outlive_a_failing_cuda_build(tmp_path, monkeypatch):
     """The project's build files over empty sources, which compile in no time."""
     pybind11 = pytest.importorskip("pybind11")
     source = tmp_path / "source"
@@ -38,12 +41,20 @@ def test_the_cpu_kernels_outlive_a_failing_cuda_build(tmp_path):
         run("cmake", "--install", build, "--prefix", tmp_path / name)
         return {path.name.partition(".")[0] for path in (tmp_path / name / "fuseval").iterdir()}
 
+    def info(name):
+        module = SimpleNamespace(origin=tmp_path / name / "fuseval" / "_C.so")
+        with monkeypatch.context() as patch:
+            patch.setattr("importlib.util.find_spec", lambda name: module)
+            return _without_cuda_kernels()
+
     whole = installed("whole")
     assert {"_C", "_C_cuda"} <= whole
     (cuda / "error_stats.cu").write_text("#error broken\n")
     assert installed("broken source") == whole - {"_C_cuda"}
+    assert "the compilation failed" in info("broken source")
     (cuda / "error_stats.cu").write_text("")
     assert installed("unknown architecture", "-DCMAKE_CUDA_ARCHITECTURES=11") == whole - {"_C_cuda"}
+    assert "the compilation failed" in info("unknown architecture")
 
 
 def test_the_gpu_tests_need_only_torch_triton_and_pytest():

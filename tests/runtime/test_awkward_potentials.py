@@ -145,7 +145,7 @@ def test_a_large_offset_hides_no_coupling(every_optimization):
 
 @pytest.mark.parametrize("odd", ["larger", "single atoms", "extra field", "ambiguous field"])
 def test_later_batches_unlike_the_first(every_optimization, monkeypatch, odd):
-    monkeypatch.setattr("fuseval.runtime.passes.READ_AHEAD_BYTES", 10_000)
+    monkeypatch.setattr("fuseval.runtime.plan.READ_AHEAD_BYTES", 10_000)
     evaluators = twins(ZOO["well-behaved"][0])
     batch = {
         "larger": molecules([40, 2]),

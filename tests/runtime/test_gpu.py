@@ -17,6 +17,7 @@ from toys import Net, Springs, fields, molecules, scope, used
 from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField, collect_predictions, score_fields
 from fuseval.cli.main import main
 from fuseval.compiler.program import _column
+from fuseval.runtime.routes import Route
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fuseval's .* kernel failed")]
 
@@ -67,6 +68,61 @@ def test_the_host_seldom_waits(gpu, make, tune):
     assert syncs(evaluator, gpu) <= (3 if tune else 1)
     assert evaluator() == pytest.approx(make("cpu", 20, tune=False)(), rel=1e-3)
     assert ("regrouping" in used(evaluator)) == tune
+
+
+def test_the_cuda_kernels_score_a_pass(sim, monkeypatch):
+    evaluator = potential(sim)
+    evaluator()
+    with counted() as in_torch:
+        evaluator()
+    torch.sim.use_cuda_kernels(monkeypatch)
+    assert evaluator() == pytest.approx(potential("cpu", tune=False)(), rel=1e-4)
+    with counted() as counts:
+        evaluator()
+    assert counts.launches < in_torch.launches - 50
+
+
+CHANGES = {
+    "scales": lambda energies: 1.01 * energies,
+    "mixes structures": lambda energies: energies - energies.mean(),
+    "draws": lambda energies: energies + torch.randn_like(energies),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("graphs", [False, True])
+def test_the_first_batch_shows_a_change_that_no_snapshot_does(gpu, monkeypatch, change, graphs):
+    tuned = potential(gpu, graphs=graphs)
+    plain = potential(gpu, tune=False)
+    assert tuned() == pytest.approx(tuned())
+    verdicts = []
+    accepts = Route.accepts
+    monkeypatch.setattr(Route, "accepts", lambda *args: verdicts.append(accepts(*args)) or verdicts[-1])
+    norm = torch.Tensor.norm
+    monkeypatch.setattr(torch.Tensor, "norm", lambda *args, **options: CHANGES[change](norm(*args, **options)))
+    assert tuned() == pytest.approx(plain(), rel=1e-4)
+    assert verdicts[0] is False
+    assert ("regrouping" in used(tuned)) == (change == "scales")
+
+
+def test_a_custom_operator_is_kept(gpu, monkeypatch):
+    """As cuEquivariance's and OpenEquivariance's have to be."""
+    calls = []
+
+    @torch.library.custom_op("fuseval_tests::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        calls.append(len(x))
+        return x / 2
+
+    def call(m, x, c, t):
+        return halve(m(x, c, t))
+
+    expected = flow("cpu", 2, call, tune=False)()
+    monkeypatch.setenv("FUSEVAL_BACKEND", "triton")
+    evaluator = flow(gpu, 2, call)
+    calls.clear()
+    assert evaluator() == pytest.approx(expected, rel=1e-4)
+    assert "triton" in used(evaluator) and len(calls) >= 5
 
 
 def test_collected_predictions_come_in_one_copy_and_can_be_saved(gpu):
@@ -188,6 +244,46 @@ def test_graphs_follow_new_weights(gpu, monkeypatch, make, kernels):
         assert ("triton" in used(graphed)) == (kernels == "triton")
         for model in map(model_of, (graphed, plain)):
             model.load_state_dict({name: 1.2 * value for name, value in model.state_dict().items()}, assign=assign)
+
+
+def test_graphs_capture_what_torch_compiles(gpu, monkeypatch):
+    if gpu.type == "sim":  # Inductor has no code for it
+        monkeypatch.setattr(torch, "compile", lambda function, options: function)
+    evaluator = flow(gpu, 2, graphs=True, compile=True)
+    for _ in range(2):
+        assert evaluator() == pytest.approx(flow("cpu", 2, tune=False)(), rel=1e-4)
+        assert {"graphs", "inductor"} <= used(evaluator)
+
+
+class Blocks(nn.Module):
+    """Has all that is rewritten around products and convolutions."""
+
+    def __init__(self):
+        super().__init__()
+        self.lift = nn.Linear(16, 35)
+        self.down = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.SiLU(), nn.MaxPool2d(2))
+        self.up = nn.ConvTranspose2d(4, 2, 1)
+        self.out = nn.Sequential(nn.Linear(6, 5), nn.GELU("tanh"), nn.Flatten(), nn.Linear(30, 8))
+
+    def forward(self, x, condition, t):
+        h = self.down(self.lift(torch.cat([condition[:, 0], x[:, 0]], 1)).tanh().view(-1, 1, 5, 7))
+        return self.out(torch.cat([self.up(h), h], 1).flatten(2))[:, None]
+
+
+def test_the_rewrites_around_products(gpu, monkeypatch, capsys, request):
+    convolutions = torch.backends.cudnn.conv
+    before = convolutions.fp32_precision
+    request.addfinalizer(lambda: setattr(convolutions, "fp32_precision", before))
+    convolutions.fp32_precision = "ieee"
+    field = VelocityField(Blocks())
+    loader = DataLoader(fields(16), 4)
+    expected = list(FlowEvaluator(field, loader, n_steps=2, tune=False).predictions())
+    monkeypatch.setenv("FUSEVAL_BACKEND", "triton")
+    monkeypatch.setenv("FUSEVAL_PRINT_GRAPHS", "1")
+    got = list(FlowEvaluator(field.to(gpu), loader, n_steps=2).predictions())
+    torch.testing.assert_close(got, expected, check_device=False)
+    graph = capsys.readouterr().err.rpartition("--- after")[2]
+    assert "_addmm_activation(" in graph and not any(f"= {op}" in graph for op in ("cat(", "gelu(", "max_pool2d"))
 
 
 def test_literals_and_old_times_need_no_new_capture(sim):

@@ -5,15 +5,21 @@ module is its `torch.sim`, and offers what `torch.cuda` does under the same name
 """
 
 import contextlib
+import dataclasses
+import math
 import sys
+from types import SimpleNamespace
 
 import torch
 
 from . import kernels
-from .build import device_library
+from .build import cuda_module, device_library
 from .work import QUEUE, Graph
 
 capacity = 16 << 30
+# For counting alone, since Triton's interpreter is slow: of a kernel that has many blocks, only so many run.
+blocks_that_run = math.inf
+_FEW_BLOCKS = 8
 SIMGraph = Graph
 
 
@@ -92,15 +98,38 @@ def mem_get_info(device=None):
     return capacity - memory_allocated(), capacity
 
 
+def use_cuda_kernels(patch):
+    """Score potentials as a GPU with the CUDA extension does, through `patch`, a `pytest.MonkeyPatch`."""
+    from fuseval import ops
+
+    def launcher(kernel):
+        return lambda *args: QUEUE.launch(kernel, args)
+
+    names = "atomization", "error_stats"
+    module = SimpleNamespace(**{name: launcher(getattr(cuda_module(), name)) for name in names})
+    patch.setattr("fuseval.ops.dispatch.has_cuda_kernels", lambda kind: kind == "sim")
+    patch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    for name in names:
+        patch.setitem(getattr(ops, name).__globals__, "cuda_kernels", lambda: module)
+
+
 def _launch_triton_kernels():
     """A kernel in Triton's interpreter is one launch, and works on the device's memory."""
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime.interpreter import GridExecutor, interpreter_builder
 
+    # It computes each integer op a second time, for an assertion that only debugging turns on.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     interpret = GridExecutor.__call__
 
     def launch(executor, *args, **kwargs):
+        blocks, *further = executor.grid
+
+        def run(args, kwargs):
+            executor.grid = (blocks if blocks <= _FEW_BLOCKS else min(blocks, blocks_that_run), *further)
+            interpret(executor, *args, **kwargs)
+
         with torch._C.DisableTorchFunction():
-            QUEUE.launch(lambda args, kwargs: interpret(executor, *args, **kwargs), (args, kwargs))
+            QUEUE.launch(run, (args, kwargs))
 
     GridExecutor.__call__ = launch
 

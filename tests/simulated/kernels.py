@@ -139,6 +139,25 @@ def _copy(op, source, target, non_blocking=False):
     return target
 
 
+def _convolution(op, x, weight, bias, *options):
+    """torch adds the bias after cuDNN's convolution, in a kernel of its own."""
+    if bias is None or options[-1] != 1:
+        return _run(op, x, weight, bias, *options)
+    return _run(op, x, weight, None, *options).add_(bias.view(-1, *[1] * (x.dim() - 2)))
+
+
+def _product_with_activation(op, *args, **options):
+    """cuBLAS's GELU is the tanh approximation, and the CPU's is not."""
+    if options != {"use_gelu": True}:
+        return _run(op, *args, **options)
+
+    def kernel(*args):
+        return torch.nn.functional.gelu(_on_the_cpu(aten.addmm.default, "addmm", args, {}), approximate="tanh")
+
+    _check(op, "addmm", args, {})
+    return adopted(QUEUE.launch(kernel, args))
+
+
 def _scalar(op, tensor):
     QUEUE.sync(op)
     return on_host(tensor).item()
@@ -151,7 +170,8 @@ _OWN = {
     aten._copy_from.default: _copy,
     aten._local_scalar_dense.default: _scalar,
     aten.record_stream.default: lambda op, tensor, stream: None,
-    aten.convolution.default: _run,
+    aten._addmm_activation.default: _product_with_activation,
+    aten.convolution.default: _convolution,
     aten.convolution_backward.default: _run,
 }
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..runtime.workload import Outputs
-from .batches import counts_of
 from .conventions import TARGETS
 from .prediction import RAW
 from .structures import Origin, Structures
@@ -19,9 +19,9 @@ def as_loaded(structures: Structures, outputs: Outputs) -> Iterator[tuple[Origin
     """Undo the merging of batches. The outputs have the model's own keys, shapes and signs."""
     convention = structures.convention
     sizes = [origin.size for origin in structures.origins]
-    counts = counts_of(structures.fields, convention)
     raw = {name.removeprefix(RAW): value for name, value in outputs.items() if name.startswith(RAW)}
-    atoms = [int(some.sum()) for some in counts.cpu().split(sizes)] if len(sizes) > 1 else []
+    shape = structures.shape if len(sizes) > 1 else None
+    atoms = [] if shape is None else np.add.reduceat(shape.atoms, np.cumsum([0, *sizes[:-1]])).tolist()
     parts = {}
     for target, value in raw.items():
         rows = atoms if TARGETS[target].per_atom else sizes

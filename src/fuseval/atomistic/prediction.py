@@ -30,6 +30,7 @@ RAW = OURS + "raw/"
 class Prediction:
     unit = "atoms and edges"
     grad = True
+    copies_batch = True
     row_fusion = True
     winograd = False
     calls_per_batch = 1

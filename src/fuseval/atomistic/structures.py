@@ -167,8 +167,9 @@ class Structures:
         for name, kind in shapes[0].kinds.items():
             values = [part._grouped_fields[name] for part in parts]
             if kind == "edges":
-                offsets = np.cumsum([0, *(shape.atoms.sum() for shape in shapes[:-1])]).tolist()
-                fields[name] = torch.cat([value + offset for value, offset in zip(values, offsets, strict=True)], 1)
+                offsets = np.cumsum([0, *(shape.atoms.sum() for shape in shapes[:-1])])
+                pairs = torch.cat(values, 1)
+                fields[name] = pairs.add_(_like(offsets.repeat([value.shape[1] for value in values]), pairs))
             elif kind not in FROM_ATOMS:
                 fields[name] = (
                     torch.cat(values) if isinstance(values[0], Tensor) else [v for value in values for v in value]

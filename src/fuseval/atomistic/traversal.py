@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.devices import fetched
 from ..ops.fallback import float64_home
 from ..runtime.loading import Batches, delivered
 from ..runtime.ranks import Ranks
@@ -99,11 +100,12 @@ def _shape(target: str) -> tuple[int, ...]:
 
 def by_structure(structures: Structures, outputs: Outputs) -> list[Outputs]:
     """Each structure's rows of the outputs, on the CPU."""
-    counts = counts_of(structures.fields, structures.convention).tolist()
-    order = owner_of(structures.fields, structures.convention).cpu().argsort(stable=True)
+    indices = [read(structures.fields, structures.convention) for read in (counts_of, owner_of)]
+    counts, owner, *values = fetched([*indices, *outputs.values()])
+    order = owner.argsort(stable=True)
     parts = {
-        target: value.cpu()[order].split(counts) if TARGETS[target].per_atom else value.cpu().split(1)
-        for target, value in outputs.items()
+        target: value[order].split(counts.tolist()) if TARGETS[target].per_atom else value.split(1)
+        for target, value in zip(outputs, values, strict=True)
     }
     return [{target: rows[number] for target, rows in parts.items()} for number in range(len(counts))]
 

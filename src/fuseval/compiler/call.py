@@ -180,6 +180,13 @@ class CompiledCall:
             self.bound.append(Bound(variant, recording, state, program, gap))
         return bool(self.bound)
 
+    def bind_unchecked(self, earlier: Look) -> bool:
+        """As `look_again`, for a caller who compares the program's results with the function's before it uses any."""
+        variant, recording, state, layouts = earlier
+        if layouts == _layouts(recording.weights) and variant in self.variants:
+            self.bound.append(Bound(variant, recording, state, self._program(variant, recording), 0.0))
+        return bool(self.bound)
+
     def first_look(self) -> Look | None:
         """What `look_again` needs, if the first trace can only change with the snapshot."""
         first = self.bound[0]

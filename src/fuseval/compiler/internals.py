@@ -31,6 +31,7 @@ def _private_op(name: str) -> Any:
     return getattr(getattr(aten, name, None), "default", name)
 
 
+ADDMM_ACTIVATION = _private_op("_addmm_activation")
 CPU_ATTENTION = _private_op("_scaled_dot_product_flash_attention_for_cpu")
 RFFT = _private_op("_fft_r2c")
 INVERSE_RFFT = _private_op("_fft_c2r")

@@ -200,4 +200,6 @@ class Program:
 @functools.lru_cache(64)
 def _column(times: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Kept, so that a CUDA graph's capture needs no copy from the host."""
+    if len(times) == 1:  # a copy would make the host wait
+        return torch.full((1,), times[0], dtype=dtype, device=device)
     return torch.tensor(times, dtype=dtype, device=device)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..ops.devices import fetched
 from ..runtime.columns import ColumnBuffer, Columns
 from .scorer import Scorer
 from .spectrum import added, power_spectra
@@ -73,7 +74,7 @@ class Accumulator:
             for place in self.places
             for position, label in enumerate(place.groups or (), place.first)
         }
-        worst = {name: value.cpu() for name, value in self.worst.kept.items()}
-        return Share(
-            self.columns.close(), worst, groups, None if self.spectra is None else self.spectra.cpu(), self.time
-        )
+        whole = self.worst.kept | ({} if self.spectra is None else {"spectra": self.spectra})
+        worst = dict(zip(whole, fetched(list(whole.values())), strict=True))
+        spectra = worst.pop("spectra", None)
+        return Share(self.columns.close(), worst, groups, spectra, self.time)

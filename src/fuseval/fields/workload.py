@@ -23,6 +23,7 @@ class RowWorkload:
 
     unit = "rows"
     grad = False
+    copies_batch = False
     row_fusion = False
     winograd = True
     recurring = True

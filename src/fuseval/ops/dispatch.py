@@ -36,9 +36,9 @@ def cpu_kernels() -> Any:
 
 
 @functools.cache
-def has_cuda_kernels() -> bool:
-    """They are built where nvcc was found at installation."""
-    return importlib.util.find_spec("fuseval._C_cuda") is not None
+def has_cuda_kernels(kind: str = "cuda") -> bool:
+    """For this kind of device. They are built where nvcc was found at installation."""
+    return kind == "cuda" and importlib.util.find_spec("fuseval._C_cuda") is not None
 
 
 def cuda_kernels() -> Any:
@@ -96,7 +96,7 @@ class Op:
         if name == "cpp":
             return self.cpu
         if self.cuda:
-            takes = kind == "cuda" and forced != "torch" and has_cuda_kernels()
+            takes = forced != "torch" and has_cuda_kernels(kind)
         else:
             takes = name == "triton" and all(value.dtype != torch.float64 for value in values)
         return functools.partial(self._on_gpu, value.device) if takes else self.fallback

@@ -6,6 +6,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..compiler.internals import unwrap
@@ -21,8 +22,8 @@ from ..fields.truth import Pair
 from ..fields.workload import RowWorkload
 from ..flow.evaluator import FlowEvaluator
 from ..flow.sampling import Sampling, sampler_of
+from ..runtime.loading import delivered
 from ..runtime.passes import Pass
-from ..runtime.plan import READ_AHEAD_BYTES
 from .shapes import fitted
 from .trajectories import Stepping, Trajectories
 
@@ -124,14 +125,15 @@ class RolloutEvaluator(FlowEvaluator):
         keys = {"constant_key": self.constant_key, "forcing_key": self.forcing_key}
         return replace(super()._reader(workload), rollout=True, optional_condition=False, **keys)
 
-    def _increment_map(self) -> tuple[Tensor, Tensor] | None:
+    def _increment_map(self, workload: RowWorkload) -> tuple[Tensor, Tensor] | None:
         """The Well normalizes increments by statistics of their own."""
         normalizer = self._normalizer()
         if not (self.increments and well.is_well_normalization(normalizer)):
             return None
         mean, scale = well.affine_map(normalizer, increments=True)
         unit = well.affine_map(normalizer)[1]
-        return mean / unit, scale / unit
+        both = delivered(torch.stack([mean / unit, scale / unit]), workload.device, workload.state_dtype)
+        return both[0], both[1]
 
     def _batches(self, workload: Any, batches: Iterator[Samples]) -> Iterator[Rollout]:
         stepping = Stepping(
@@ -140,14 +142,13 @@ class RolloutEvaluator(FlowEvaluator):
             self.ensemble_size,
             self.leads_per_call,
             self.increments,
-            self._increment_map(),
+            self._increment_map(workload),
             as_given=self.call is not None,
             with_condition=workload.scorer.takes_condition,
         )
         draws = self._sampled(workload) if workload.samples else self._predicted(workload)
         for samples in batches:
-            samples = fitted(samples, self.n_leads)
-            yield Rollout(Trajectories(samples.owned() if _is_small(samples) else samples, stepping), draws)
+            yield Rollout(Trajectories(fitted(samples, self.n_leads), stepping), draws)
 
     def _predicted(self, prediction: Prediction) -> Callable[[Trajectories], Draws]:
         names = declared(self.call)
@@ -197,10 +198,6 @@ def _bytes(samples: Samples) -> int:
     return sum(values.nbytes for values in (samples.condition, samples.target, samples.forcing) if values is not None)
 
 
-def _is_small(samples: Samples) -> bool:
-    return _bytes(samples) < READ_AHEAD_BYTES
-
-
 def _read(one: Pass[Draws], batches: Iterator[Rollout], ahead: bool) -> list[Rollout]:
     """The next batch; and, if reading `ahead`, those after it until the budget is spent."""
     rollouts: list[Rollout] = []
@@ -209,6 +206,7 @@ def _read(one: Pass[Draws], batches: Iterator[Rollout], ahead: bool) -> list[Rol
         rollouts.append(rollout)
         trajectories = rollout.trajectories
         held += _bytes(trajectories.samples) * trajectories.stepping.members
-        if not ahead or held >= READ_AHEAD_BYTES:
+        if not ahead or held >= one.read_ahead():
             break
+        trajectories.samples = trajectories.samples.owned()
     return rollouts

@@ -39,10 +39,8 @@ def why_no_graphs(workload: Workload[Any], bound: Bound) -> str | None:
     return f"a run has more than {MOST_OPS} ops" if len(graph.names) * workload.calls_per_batch > MOST_OPS else None
 
 
-def would_pay(workload: Workload[Any], bound: Bound, sizes: Sizes) -> bool:
-    """Whether a call of these sizes can be captured, and is likely to wait for its launches."""
-    if why_no_graphs(workload, bound):
-        return False
+def has_small_kernels(bound: Bound, sizes: Sizes) -> bool:
+    """Whether a GPU is likely to wait for the launches of a call of these sizes."""
     return statistics.fmean(bound.program.graph.tensor_bytes(Role.STATE, sizes) or [0]) < _SMALL_TENSOR_BYTES
 
 

@@ -23,7 +23,7 @@ from .explanation import Explanation, Section
 from .graphs import Graphs
 from .modules import CompiledModules
 from .options import Options
-from .plan import DEVICE_READ_AHEAD, MOST_LAYOUTS, READ_AHEAD_BYTES, Plan, Scope
+from .plan import MOST_LAYOUTS, Plan, Scope, read_ahead
 from .planner import Earlier, precision
 from .randomness import RandomStream, rewinder
 from .routes import Route
@@ -100,6 +100,10 @@ class Pass(Generic[B]):
         """Whether programs have served all batches so far. Then the model has no state, and their order is free."""
         return bool(self.routes) and all(route.call is not None for route in self.routes.values())
 
+    def read_ahead(self) -> float:
+        """The bytes of batches that may wait to be merged."""
+        return min((read_ahead(route.entry.budget) for route in self.routes.values()), default=0)
+
     def load(self, batches: Iterator[T]) -> T | None:
         with self.timed("loading"), self.loading():
             return next(batches, None)
@@ -138,8 +142,7 @@ class Pass(Generic[B]):
         wanted: float = route.cost_per_call(group.bound) * (self.workers.count if route.entry.budget is None else 1)
         first = group.batches[0]
         bytes_per_cost = sum(tensor.nbytes for tensor in first.tensors()) / max(1, first.costs.sum())
-        room = READ_AHEAD_BYTES if route.entry.budget is None else route.entry.budget * DEVICE_READ_AHEAD
-        wanted = min(wanted, room / max(bytes_per_cost, 1))
+        wanted = min(wanted, read_ahead(route.entry.budget) / max(bytes_per_cost, 1))
         cost = first.costs.sum()
         calls = len(first.calls())
         while cost < wanted or (not wanted and calls < self.workers.count):
@@ -195,6 +198,10 @@ class Pass(Generic[B]):
             return [(group.batches[0], group.outputs)]
         route = group.route
         outputs = self._collected(group)
+        if not route.accepts(group.bound, outputs):
+            if route.call is not None:
+                return list(self.map(iter(group.batches)))
+            outputs = None
         if outputs is None:
             earlier = group.bound and route.before_the_loader
             with earlier.state.reinstated() if earlier else contextlib.nullcontext():

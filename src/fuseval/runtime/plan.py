@@ -77,6 +77,11 @@ def device_budget(spare: int | None) -> int:
     return DEVICE_BYTES if spare is None else 1 << max(1, int(spare * DEVICE_SHARE)).bit_length() - 1
 
 
+def read_ahead(budget: int | None) -> float:
+    """The bytes of batches that may wait to be merged, from the budget of a device or None on the CPU."""
+    return READ_AHEAD_BYTES if budget is None else budget * DEVICE_READ_AHEAD
+
+
 def chunk_cost(tensor_bytes: Sequence[int], cost: int, budget: int | None, row_programs: bool) -> int:
     """The cost of the rows in one call, from the sizes of the tensors that a call of that `cost` makes.
 

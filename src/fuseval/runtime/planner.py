@@ -14,12 +14,15 @@ import torch
 from ..compiler import CompiledCall, GuardFailure, ModelError, Optimizations, Snapshot, Unsupported, Variant
 from ..compiler.agreement import discrepancy
 from ..compiler.call import Look
+from ..compiler.internals import uncompiled
 from ..compiler.tracing.tracer import Function, record
 from ..ops import backend
 from ..ops.devices import synchronize
 from .cache import Entry
+from .graphs import has_small_kernels
 from .plan import Plan, Scope, first_not_slower
-from .workload import B, Workload
+from .randomness import rewinder
+from .workload import B, Outputs, Workload
 
 clock = time.perf_counter
 
@@ -63,18 +66,53 @@ class Planner(Generic[B]):
     def _in_precision(self, bf16: bool) -> Function:
         return precision(self.workload.device, True)(self.function) if bf16 else self.function
 
-    def look(self, plan: Plan) -> tuple[Plan, CompiledCall]:
-        """Trace the user's code on the smallest piece of the first batch that shows what it does on the others."""
-        workload = self.workload
-        variants = self.entry.variants[plan.bf16]
-        call = CompiledCall(
+    def _call(self, plan: Plan) -> CompiledCall:
+        return CompiledCall(
             self._in_precision(plan.bf16),
             self.inputs,
             self.state,
             plan.optimizations,
-            variants,
-            error_scale=workload.error_scale(),
+            self.entry.variants[plan.bf16],
+            error_scale=self.workload.error_scale(),
         )
+
+    def look_by_first_batch(self, plan: Plan) -> tuple[CompiledCall, Outputs] | None:
+        """The last pass's program, and the results that it has yet to be seen to give for the first batch.
+
+        Where a GPU waits for launches, that batch costs the user's code no more than a piece of it, and the program
+        has to run on it anyway.
+        """
+        workload = self.workload
+        if self.earlier is None or workload.device.type == "cpu" or workload.calls_per_batch > 1 or plan.bf16:
+            return None
+        variant = self.earlier.variant
+        sizes = variant.sizes_of([tensor.shape for tensor in self._tensors(self.first)])
+        call = self._call(plan)
+        if sizes is None or variant.guarded or variant.mixing:
+            return None
+        try:
+            if not (call.bind_unchecked(self.earlier) and has_small_kernels(call.bound[0], sizes)):
+                return None
+            # A model that has begun to draw random numbers must still get those of a plain loop.
+            rewind = rewinder(workload.roots(self.first), workload.device)
+            batch = self.first
+            if not workload.copies_batch:
+                batch = batch.with_tensors([tensor.clone() for tensor in batch.tensors()])
+            try:
+                with uncompiled():
+                    return call, workload.plain(batch)
+            finally:
+                rewind()
+        except Exception:  # a full look finds the cause
+            return None
+        finally:
+            self.state.restore()
+
+    def look(self, plan: Plan) -> tuple[Plan, CompiledCall]:
+        """Trace the user's code on the smallest piece of the first batch that shows what it does on the others."""
+        workload = self.workload
+        call = self._call(plan)
+        variants = call.variants
         # Which path a model takes may depend on the piece, and the bits of the result with it.
         # Inductor compiles again for a piece of a new size.
         fixed = plan.optimizations.inductor or any(variant.branches for variant in variants)

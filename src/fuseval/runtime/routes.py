@@ -15,7 +15,7 @@ from ..compiler.program import Sizes
 from ..ops.devices import spare_memory
 from .cache import Entry
 from .explanation import Section, optimizations_of
-from .graphs import Graphs, why_no_graphs, would_pay
+from .graphs import Graphs, has_small_kernels, why_no_graphs
 from .options import Options
 from .plan import SPARE_FAILURES, Plan, Scope, chunk_cost, device_budget, is_short
 from .planner import Earlier, Planner, serves_real_batches, without
@@ -38,6 +38,7 @@ class Route(Generic[B]):
         self.call: CompiledCall | None = None
         self.before_the_loader: CompiledCall | None = None  # it serves the batches read before the model changed
         self.section = Section(Scope.NOTHING)
+        self._unchecked: tuple[Bound, Outputs] | None = None  # and what it has to give for the first batch
         self._witness: WeightWitness | None = None
         self._costs: dict[Bound, int] = {}
         self._shrunk: set[int] = set()
@@ -82,6 +83,9 @@ class Route(Generic[B]):
         elif self.entry.plan is None:
             plan, self.call = planner.first_plan(self.options.bf16, self.options.compile)
             self.plan = self.entry.settle(plan)
+        elif found := planner.look_by_first_batch(self.entry.plan):
+            self.call, expected = found
+            self._unchecked = self.call.bound[0], expected
         else:
             self.plan, self.call = planner.look(self.entry.plan)
         if self.call and (look := self.call.first_look()):
@@ -107,6 +111,28 @@ class Route(Generic[B]):
         shared = [outputs[name][: len(value)] for name, value in again.items()]
         agrees = discrepancy(list(again.values()), shared) <= self.call.bound[0].variant.tolerance
         return None if agrees else outputs
+
+    def accepts(self, bound: Bound | None, outputs: Outputs | None) -> bool:
+        """Whether a group's results may be used. If not, the user's code has changed, and is looked at anew."""
+        if self._unchecked is None:
+            return True
+        unchecked, expected = self._unchecked
+        self._unchecked = None
+        if bound is unchecked and outputs is not None and outputs.keys() == expected.keys():
+            got = [outputs[name][: len(value)] for name, value in expected.items()]
+            scale = self.workload.error_scale()
+            gap = discrepancy(got, list(expected.values()), scale and functools.partial(scale, tuple(expected)))
+            if gap <= unchecked.variant.tolerance:
+                return True
+        self.earlier = None
+        self._witness = None
+        self.section.used.clear()
+        try:
+            if self.call is not None:
+                self._look()
+        except Unsupported as refusal:
+            self.step_down(str(refusal), for_good=False)
+        return False
 
     def tensors(self, batch: B) -> Any:
         return self.workload.arguments(batch, self.first)
@@ -143,7 +169,7 @@ class Route(Generic[B]):
         """0 if the model has to see the loader's batches."""
         self.section.used.update(optimizations_of(bound))
         self.section.unused.update(bound.variant.dropped)
-        if self.options.graphs is None and would_pay(self.workload, bound, sizes):
+        if self.options.graphs is None and not why_no_graphs(self.workload, bound) and has_small_kernels(bound, sizes):
             self.section.unused["graphs"] = "the kernels are small, so graphs=True is likely to be faster"
         if bound.variant.mixing:
             self.section.unused["regrouping"] = bound.variant.mixing

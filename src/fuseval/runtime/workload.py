@@ -60,6 +60,7 @@ class Workload(Protocol[B]):
     obstacle: str | None  # why no batch has a function, so that only the model's modules can be compiled
     unit: str  # of `Batch.costs`
     grad: bool  # whether the model runs under autograd
+    copies_batch: bool  # whether `plain` hands the model a copy, which it may write to
     row_fusion: bool  # whether its tensors have many narrow rows
     winograd: bool  # whether `tolerates` can judge coarser convolutions
     calls_per_batch: int  # of the model, for each of `Batch.calls()`

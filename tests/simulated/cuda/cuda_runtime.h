@@ -16,9 +16,11 @@ using cudaError_t = int;
 inline cudaError_t cudaGetLastError() { return 0; }
 inline const char* cudaGetErrorString(cudaError_t) { return ""; }
 
-inline struct {
+// The type needs a name, or each source file gets variables of its own.
+struct uint3 {
   unsigned x;
-} blockIdx, threadIdx;
+};
+inline uint3 blockIdx, threadIdx;
 
 namespace shim {
 

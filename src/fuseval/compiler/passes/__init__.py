@@ -11,13 +11,14 @@ from torch import fx
 from ..fusion import fuse_rows
 from ..nodes import remove_dead_nodes
 from ..printing import listing
-from ..triton import fuse_for_triton
+from ..triton import AROUND_PRODUCTS, fuse_for_triton
 from .epilogues import fuse_epilogues
 from .fourier import truncate_transforms
 from .hoisting import tabulate_time
 from .indices import trust_indices
 from .layers import use_layer_kernels
 from .layouts import restore_layouts
+from .rules import rewrite
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ PASSES = [
     Pass("time", lambda graph, _: tabulate_time(graph)),
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd, o.outputs_escape), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
+    Pass("products", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),
     Pass("triton", lambda graph, _: fuse_for_triton(graph), "triton"),
     Pass("layouts", lambda graph, _: restore_layouts(graph)),
     Pass("rows", lambda graph, _: fuse_rows(graph), "row_fusion"),

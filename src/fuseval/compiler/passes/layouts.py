@@ -37,13 +37,17 @@ def _restore(node: fx.Node) -> None:
         meta = next(recorded, dense_meta(shape_of(source), meta_of(source))) if is_tensor(source) else None
         if meta is None or not any(meta.strides):  # a scalar, or a sparse tensor
             return source
-        return added(source, in_order, source, memory_order(meta), shape=meta.shape)
+        traced = [*meta.strides, meta.offset]
+        known = [traced] if all(isinstance(number, int) for number in traced) else []
+        return added(source, in_order, source, memory_order(meta), *known, shape=meta.shape)
 
     node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), restored)
 
 
-def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
-    """`x`, dense and with its axes in this order in memory."""
+def in_order(x: Tensor, order: Sequence[int], traced: Sequence[int] = ()) -> Tensor:
+    """`x`, dense and with its axes in this order in memory; unless it has the `traced` strides and offset."""
+    if (*x.stride(), x.storage_offset()) == tuple(traced):
+        return x
     dense = x.permute(*order) if order else x
     if dense.is_contiguous() and not dense.storage_offset() % 2:  # a complex view needs an even offset
         return x

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...ops.devices import current
+from .regions import MOST_INLINED
 
 BLOCK = 512  # the elements that a block takes, unless one row has more
 _VALUES_PER_WARP = 256
@@ -32,7 +33,7 @@ def _jitted(text: str) -> Any:
 
 
 class Kernel:
-    """Returns its outputs. Each is given as a shape to fill, or as a tensor whose copy the kernel adds to."""
+    """Returns its outputs. Each is given as a shape, and the number or tensor that the kernel adds to, if any."""
 
     __name__ = "triton_kernel"
 
@@ -46,12 +47,13 @@ class Kernel:
     def __call__(
         self, outputs: Sequence[Any], tensors: Sequence[Tensor], sizes: Sequence[int], elements: int
     ) -> list[Tensor]:
-        results = [
-            output.clone(memory_format=torch.contiguous_format)
-            if isinstance(output, Tensor)
-            else torch.empty(output, dtype=dtype, device=self.device)
-            for output, dtype in zip(outputs, self.dtypes, strict=True)
-        ]
+        results = []
+        for (shape, start), dtype in zip(outputs, self.dtypes, strict=True):
+            results.append(torch.empty(shape, dtype=dtype, device=self.device))
+            if isinstance(start, Tensor):
+                results[-1].copy_(start)
+            elif start is not None:
+                results[-1].fill_(start)
         if elements:
             self._launch(results, [tensor.resolve_neg() for tensor in tensors], sizes, elements)
         return results
@@ -62,8 +64,8 @@ class Kernel:
         rows = elements // self.width
         per_block = max(1, BLOCK // self.columns)
         strides = [stride for tensor in tensors for stride in tensor.stride()]
-        # Division is several times slower in int64. No offset passes a storage's size, nor `elements` by a block.
-        reach = max(elements, *(tensor.untyped_storage().nbytes() for tensor in (*results, *tensors)))
+        # Division is several times slower in int64. No offset passes a storage's size, nor an operand's by a block.
+        reach = max(MOST_INLINED * elements, *(tensor.untyped_storage().nbytes() for tensor in (*results, *tensors)))
         index = tl.int32 if reach < 1 << 30 else tl.int64
         warps = min(max(self.columns // _VALUES_PER_WARP, _LEAST_WARPS), _MOST_WARPS)
         with current(self.device):

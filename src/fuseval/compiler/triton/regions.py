@@ -5,40 +5,21 @@ takes `width` consecutive elements as a row, and each of its values has either a
 """
 
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
-import torch
 from torch import fx
 
 from ...ops.nn.primitives import Primitive, Reduction
-from ..formulas import FORMULAS, formula_of
-from ..internals import aten
 from ..ir import Expr, Operand
-from ..nodes import is_tensor, meta_of, shape_of, stage
-from ..normal_forms import INDEX_ADD, INDEX_SELECT
+from ..nodes import shape_of, stage
 from ..sizes import Dim, Inexact, Shape, product
 from ..views import RESHAPE
+from .formulas import NORMS, Concatenated, Gathered, Scattered, Summed, formula_for, parts_of
 
 MOST_WIDTH = 8192  # a row stays in the registers of one block
 MOST_NODES = 48  # more live values would spill
+MOST_INLINED = 16  # of those into one op, counting each term of a sum
 _LEFT_TO_TORCH = Primitive.pow, Primitive.acos
-
-
-@dataclass(frozen=True, eq=False)
-class Viewed(Expr):
-    """Its one operand, reshaped."""
-
-
-@dataclass(frozen=True, eq=False)
-class Gathered(Expr):
-    """`index_select` along `axes[0]`. The operands are the table and the index."""
-
-
-@dataclass(frozen=True, eq=False)
-class Scattered(Expr):
-    """`index_add` along `axes[0]`. The operands are the values, whose shape it has, the index and the start."""
 
 
 @dataclass(eq=False)
@@ -46,6 +27,7 @@ class Region:
     size: Dim  # of its largest values
     width: int | None
     formulas: dict[fx.Node, Expr] = field(default_factory=dict)  # in the graph's order
+    inlined: dict[fx.Node, Expr] = field(default_factory=dict)  # computed where they are read, and never stored
     closed: bool = False  # something outside needs one of its values, so it takes no later op
 
     def holds(self, size: Dim) -> bool:
@@ -60,77 +42,9 @@ class Region:
         return tuple(padded) == whole[: len(padded)] and product(whole[len(padded) :]) == self.width
 
 
-def _leaf(node: Any) -> Any:
-    return None if node is None else Expr(None, (), shape_of(node), source=node)
-
-
-def _viewed(x: Expr, shape: Shape) -> Expr:
-    return Viewed(None, (x,), shape)
-
-
-def _standardized(x: Expr, axes: list[int], epsilon: float) -> Expr:
-    return (x - FORMULAS["mean"](x, axes)) * FORMULAS["rsqrt"](FORMULAS["var"](x, axes, correction=0) + epsilon)
-
-
-def _affine(x: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
-
-
-def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, epsilon: float) -> Expr:
-    return _affine(_standardized(_leaf(x), list(range(-len(shape), 0)), epsilon), _leaf(weight), _leaf(bias))
-
-
-def _group_norm(x: Any, weight: Any, bias: Any, rows: Any, channels: Any, points: Any, groups: Any, eps: float) -> Expr:
-    grouped = _standardized(_viewed(_leaf(x), (rows, groups, channels // groups * points)), [2], eps)
-    columns = [value and replace(_leaf(value), shape=(channels, 1)) for value in (weight, bias)]
-    return _affine(_viewed(grouped, (rows, channels, points)), *columns)
-
-
-_NORMS: dict[Any, Any] = {aten.native_layer_norm.default: _layer_norm, aten.native_group_norm.default: _group_norm}
-
-
-def _formula(node: Any) -> Expr | None:
-    if not is_tensor(node) or 0 in shape_of(node):
-        return None
-    device = meta_of(node).device
-
-    def are_float32(*values: Any) -> bool:
-        return all(meta_of(v)[1:3] == (torch.float32, device) and 0 not in shape_of(v) for v in values)
-
-    if node.target is RESHAPE:
-        return _viewed(_leaf(node.args[0]), shape_of(node))
-    if node.target is INDEX_SELECT and are_float32(node.args[0]):
-        table, axis, index = node.args
-        return Gathered(None, (_leaf(table), _leaf(index)), shape_of(node), (axis,))
-    # Atomic additions come in any order, as those of torch's own kernel do.
-    if node.target is INDEX_ADD and not node.kwargs and not torch.are_deterministic_algorithms_enabled():
-        start, axis, index, values = node.args
-        if are_float32(start, values) and len(shape_of(index)) == 1:
-            operands = _leaf(values), _leaf(index), _leaf(start)
-            return Scattered(None, operands, shape_of(values), (axis % len(shape_of(node)),))
-    if node.target is operator.getitem and node.args[0].target in _NORMS:
-        norm = node.args[0]
-        whole = len(norm.users) == 1 and node.args[1] == 0 and all(map(is_tensor, norm.all_input_nodes))
-        return _NORMS[norm.target](*norm.args) if whole and are_float32(*norm.all_input_nodes) else None
-    return formula_of(node, torch.float32, device.type)
-
-
-def parts_of(formula: Operand) -> Iterator[Expr]:
-    """Itself and all below it, each once."""
-    seen: set[Expr] = set()
-    pending = [formula]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, Expr) and part not in seen:
-            seen.add(part)
-            pending += part.operands
-            yield part
-
-
 def _alone(node: fx.Node) -> Region | None:
     """The region of this one op, if a kernel can compute it."""
-    formula = _formula(node)
+    formula = formula_for(node)
     if formula is None:
         return None
     region = Region(product(formula.shape), None, {node: formula})
@@ -159,7 +73,7 @@ def _fits(region: Region, node: fx.Node) -> bool:
                 return False
             if part.source in region.formulas and part.shape != shape_of(part.source):
                 return False
-        elif isinstance(part, Gathered | Scattered):
+        elif isinstance(part, Gathered | Scattered | Concatenated | Summed):
             if any(map(inside, part.operands[isinstance(part, Scattered) :])):
                 return False
         elif isinstance(part.op, Primitive):
@@ -179,18 +93,50 @@ def _joined(first: Region, second: Region, node: fx.Node) -> Region | None:
         return None
     width = next(iter(widths), None)
     size = first.size if first.width else second.size
-    region = Region(size, width, first.formulas | second.formulas)
+    region = Region(size, width, first.formulas | second.formulas, first.inlined | second.inlined)
     sweeps = all(own.size == size if own.width else region.holds(own.size) for own in (first, second))
-    return region if sweeps and len(region.formulas) <= MOST_NODES and _fits(region, node) else None
+    small = len(region.formulas) + len(region.inlined) <= MOST_NODES
+    return region if sweeps and small and _fits(region, node) else None
+
+
+def _single_ops(graph: fx.Graph) -> dict[fx.Node, Region]:
+    """The region of each op that has one, and is not inlined into a later op."""
+    regions = {node: region for node in graph.nodes if (region := _region_or_none(node))}
+    for node in reversed(graph.nodes):
+        if node in regions and isinstance(regions[node].formulas[node], Concatenated | Summed):
+            _inline(node, regions)
+    return regions
+
+
+def _inline(root: fx.Node, regions: dict[fx.Node, Region]) -> None:
+    """An op that reads at other positions than it writes takes over the ops that only it needs."""
+    region = regions[root]
+    pending = [(root, region.formulas[root], 1)]
+    room = MOST_INLINED
+    for node, formula, repeats in pending:
+        if isinstance(formula, Gathered):  # it loads its table and its index from memory
+            continue
+        if isinstance(formula, Summed):
+            repeats *= int(shape_of(node.args[0])[formula.axes[0]])  # type: ignore[arg-type]
+        for source in node.all_input_nodes:
+            if source not in regions or len(source.users) > 1 or stage(source) != stage(root) or repeats > room:
+                continue
+            own = regions[source].formulas[source]
+            if regions[source].width is None and not isinstance(own, Scattered) and source.target is not operator.getitem:
+                room -= repeats
+                region.inlined[source] = own
+                pending.append((source, own, repeats))
+                del regions[source]
 
 
 def regions_of(graph: fx.Graph) -> list[Region]:
     """Each can run in the place of its last op: nothing outside it needs one of its values before that."""
     owners: dict[fx.Node, Region] = {}
+    singles = _single_ops(graph)
     for node in graph.nodes:
-        if node.target in _NORMS and all(map(_region_or_none, node.users)):
+        if node.target in NORMS and all(user in singles for user in node.users):
             continue  # the item that is taken from it stands for it
-        region = _region_or_none(node)
+        region = singles.get(node)
         sources = node.all_input_nodes
         if region is not None:
             sources = [part.source for part in parts_of(region.formulas[node]) if part.source]

@@ -5,22 +5,28 @@ from typing import Any
 
 from torch import fx
 
+from ..emitter import FULL
 from ..nodes import added, dense_meta, instead, meta_of, remove_dead_nodes, role_of, shape_of
 from ..sizes import Inexact
 from ..views import RESHAPE
+from .formulas import Scattered
 from .kernel import Kernel
-from .regions import Region, Scattered, regions_of
+from .regions import Region, regions_of
 from .source import Source
 
 
 def fuse_for_triton(graph: fx.Graph) -> None:
     """A single op is left to torch, whose kernel for it is as good."""
     order = {node: number for number, node in enumerate(graph.nodes)}
-    regions = [region for region in regions_of(graph) if sum(n.target is not RESHAPE for n in region.formulas) > 1]
+    regions = [region for region in regions_of(graph) if _launches(region) > 1]
     # From the last to the first, so that the nodes which a region's formulas name are still in use.
     for region in sorted(regions, key=lambda region: -max(map(order.__getitem__, region.formulas))):
         _replace(region, max(region.formulas, key=order.__getitem__))
     remove_dead_nodes(graph)
+
+
+def _launches(region: Region) -> int:
+    return sum(node.target is not RESHAPE for node in region.formulas | region.inlined)
 
 
 def _replace(region: Region, last: fx.Node) -> None:
@@ -53,4 +59,8 @@ def _root(node: Any, region: Region) -> fx.Node:
 
 
 def _start(node: fx.Node, region: Region) -> Any:
-    return node.args[0] if isinstance(region.formulas[node], Scattered) else list(shape_of(node))
+    """What `Kernel` makes an output from."""
+    if not isinstance(region.formulas[node], Scattered):
+        return list(shape_of(node)), None
+    start: Any = node.args[0]
+    return list(shape_of(node)), start.args[1] if start.target is FULL else start

@@ -12,7 +12,8 @@ from ..emitter import FULL
 from ..ir import Expr, Operand
 from ..nodes import meta_of, shape_of
 from ..sizes import Dim, Shape, Size, product
-from .regions import Gathered, Region, Scattered, Viewed
+from .formulas import Concatenated, Gathered, Scattered, Summed, Viewed
+from .regions import Region
 
 _CODE = {
     Primitive.copy: "{0}",
@@ -143,8 +144,8 @@ class Source:
     def _computed(self, formula: Any, position: Position) -> str:
         at, inside = position
         node = formula.source
-        if node in self.region.formulas:
-            return self._value(self.region.formulas[node], position)
+        if own := self.region.formulas.get(node) or self.region.inlined.get(node):
+            return self._value(own, position)
         if node and node.target is FULL and isinstance(node.args[1], int | float):
             return self._constant(bool(node.args[1]) if meta_of(node).dtype is torch.bool else node.args[1])
         if node:
@@ -155,10 +156,39 @@ class Source:
             table: Any = formula.operands[0]
             coordinates, valid = self._indexed(formula, position, table.shape[formula.axes[0]])
             return self._let(f"tl.where({valid}, {self._load(table.source, coordinates, inside)}, float('nan'))")
+        if isinstance(formula, Concatenated):
+            return self._concatenated(formula, position)
+        if isinstance(formula, Summed):
+            return self._summed(formula, position)
         if isinstance(formula.op, Reduction):
             return self._let(_CODE[formula.op].format(self._value(formula.operands[0], ("at", "inside"))))
         operands = [self._value(x, self._broadcast(x, formula.shape, position)) for x in formula.operands]
         return self._let(_CODE[formula.op].format(*operands))
+
+    def _concatenated(self, formula: Any, position: Position) -> str:
+        at, inside = position
+        (axis,) = formula.axes
+        coordinates = self._coordinates(at, formula.shape)
+        along = coordinates[axis] or "0"
+        start = 0
+        value = self._constant(0)
+        for piece in formula.operands:
+            stop = start + piece.shape[axis]
+            here = self._let(f"{inside} & ({along} >= {start}) & ({along} < {stop})")
+            coordinates[axis] = None if stop - start == 1 else self._let(f"{along} - {start}")
+            own = self._value(piece, (self._dense_offset(coordinates, piece.shape, here), here))
+            value = self._let(f"tl.where({here}, {own}, {value})")
+            start = stop
+        return value
+
+    def _summed(self, formula: Any, position: Position) -> str:
+        at, inside = position
+        (axis,) = formula.axes
+        (operand,) = formula.operands
+        first = self._dense_offset(self._coordinates(at, formula.shape), operand.shape, inside)
+        stride = self._size(product(operand.shape[axis + 1 :]))
+        offsets = [self._let(f"{first} + {term} * {stride}") for term in range(operand.shape[axis])]
+        return self._let(" + ".join(self._value(operand, (offset, inside)) for offset in offsets))
 
     def _broadcast(self, operand: Operand, shape: Shape, position: Position) -> Position:
         """The positions in an operand of the elements at `position` in the result."""
