@@ -83,9 +83,9 @@ def test_the_cuda_kernels_score_a_pass(sim, monkeypatch):
 
 
 CHANGES = {
-    "scales": lambda energies: 1.01 * energies,
-    "mixes structures": lambda energies: energies - energies.mean(),
-    "draws": lambda energies: energies + torch.randn_like(energies),
+    "scales": lambda x: 1.01 * x,
+    "mixes structures": lambda x: x - x.mean(),
+    "draws": lambda x: x + torch.randn_like(x),
 }
 
 
@@ -98,8 +98,7 @@ def test_the_first_batch_shows_a_change_that_no_snapshot_does(gpu, monkeypatch, 
     verdicts = []
     accepts = Route.accepts
     monkeypatch.setattr(Route, "accepts", lambda *args: verdicts.append(accepts(*args)) or verdicts[-1])
-    norm = torch.Tensor.norm
-    monkeypatch.setattr(torch.Tensor, "norm", lambda *args, **options: CHANGES[change](norm(*args, **options)))
+    monkeypatch.setattr(nn.SiLU, "forward", lambda _, x: CHANGES[change](nn.functional.silu(x)))
     assert tuned() == pytest.approx(plain(), rel=1e-4)
     assert verdicts[0] is False
     assert ("regrouping" in used(tuned)) == (change == "scales")
@@ -360,16 +359,30 @@ def test_training_goes_on_unharmed(gpu, every_optimization, capturable):
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", sorted(flows.ZOO.keys() - {"own generator"}))
+# These mix in tensors of the host, so their own code fails on a GPU.
+FOR_THE_CPU = {
+    "own generator",
+    "DLPack",
+    "cache of a function",
+    "legacy constructor",
+    "numpy",
+    "row position",
+    "tensor of a tensor",
+    "written, then read",
+    "cuts in a tensor",
+}
+
+
+@pytest.mark.parametrize("name", sorted(flows.ZOO.keys() - FOR_THE_CPU))
 def test_the_zoo_of_flows(gpu, name):
     quirk, expected = flows.ZOO[name]
-    evaluators = flows.twins(lambda: flows.Awkward(quirk, True).to(gpu), max_batches=3)
+    evaluators = flows.twins(lambda: flows.Awkward(quirk, True).to(gpu))
     flows.same(*evaluators)
     if expected is not None and expected[0] == "CALL":
         assert flows.outcome(evaluators[0]) == expected, evaluators[0].explain()
 
 
-@pytest.mark.parametrize("name", potentials.ZOO)
+@pytest.mark.parametrize("name", sorted(potentials.ZOO.keys() - FOR_THE_CPU))
 def test_the_zoo_of_potentials(gpu, name):
     quirk, expected = potentials.ZOO[name]
     evaluators = potentials.twins(quirk)

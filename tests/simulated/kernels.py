@@ -169,6 +169,7 @@ _OWN = {
     aten.resize_.default: _resize,
     aten._copy_from.default: _copy,
     aten._local_scalar_dense.default: _scalar,
+    aten._has_compatible_shallow_copy_type.default: lambda op, tensor, data: True,  # for `x.data = y`, as on CUDA
     aten.record_stream.default: lambda op, tensor, stream: None,
     aten._addmm_activation.default: _product_with_activation,
     aten.convolution.default: _convolution,

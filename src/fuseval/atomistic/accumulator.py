@@ -103,7 +103,8 @@ class Accumulator:
             found, lengths = zip(*runs, strict=True)
             self.columns.add(f"{target}/found", torch.from_numpy(np.repeat(found, lengths)))
         for target, parts in self.elements.items():
-            self.columns.add(f"{target}/elements", merged(torch.stack(parts))[None])
+            sums = parts[0] if len(parts) == 1 else merged(torch.stack(parts))
+            self.columns.add(f"{target}/elements", sums[None])
         origins = [
             o._replace(groups=o.groups.flatten().tolist()) if isinstance(o.groups, Tensor) else o for o in self.origins
         ]

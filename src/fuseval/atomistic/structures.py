@@ -148,6 +148,8 @@ class Structures:
 
     def take(self, start: int, stop: int) -> "Structures":
         assert self.shape is not None
+        if self.shape.grouped and (start, stop) == (0, len(self.shape.atoms)):
+            return self
         (atoms, edges, kinds, _), whole = self.shape, self._grouped_fields
         first, last = (int(atoms[:start].sum()), int(edges[:start].sum())), (atoms[start:stop], edges[start:stop])
         spans = {

@@ -175,7 +175,8 @@ class Scorer:
 
         columns = of(slice(None))
         for field, planes in self.channels.planes_by_field(target.shape[1]).items() if self.ensembles_by_field else ():
-            own = of(planes.tolist())
+            run = slice(int(planes[0]), int(planes[-1]) + 1)  # indexing by a list makes the host wait for a GPU
+            own = of(run if run.stop - run.start == len(planes) else planes.tolist())
             columns |= {f"field/{field}/{name}": own[name] for name in own if name not in ("ranks", "covered")}
         return columns
 

@@ -70,7 +70,7 @@ class Trajectories:
         if forcing is None:
             return None
         leads = [min(self.lead + ahead, forcing.shape[1] - 1) for ahead in range(self.stepping.leads_per_call)]
-        return self._inputs(forcing[:, leads], 2)
+        return self._inputs(torch.stack([forcing[:, lead] for lead in leads], 1), 2)
 
     def stacked(self) -> Tensor:
         """The history, the constants and the forcing as the channels of one `(E * B, channels, *grid)` tensor."""

@@ -85,28 +85,27 @@ class Planner(Generic[B]):
         workload = self.workload
         if self.earlier is None or workload.device.type == "cpu" or workload.calls_per_batch > 1 or plan.bf16:
             return None
-        variant = self.earlier.variant
-        sizes = variant.sizes_of([tensor.shape for tensor in self._tensors(self.first)])
+        if self.earlier.variant.guarded or self.earlier.variant.mixing:
+            return None
         call = self._call(plan)
-        if sizes is None or variant.guarded or variant.mixing:
-            return None
+        with contextlib.suppress(Exception):  # a full look finds the cause
+            found = call.find(self._tensors(self.first)) if call.bind_unchecked(self.earlier) else None
+            if found and has_small_kernels(*found):
+                return call, self._plain_results()
+        return None
+
+    def _plain_results(self) -> Outputs:
+        """For the first batch. The model, the batch and the random stream are left as they were."""
+        workload = self.workload
+        batch = self.first
+        if not workload.copies_batch:
+            batch = batch.with_tensors([tensor.clone() for tensor in batch.tensors()])
+        rewind = rewinder(workload.roots(self.first), workload.device)
         try:
-            if not (call.bind_unchecked(self.earlier) and has_small_kernels(call.bound[0], sizes)):
-                return None
-            # A model that has begun to draw random numbers must still get those of a plain loop.
-            rewind = rewinder(workload.roots(self.first), workload.device)
-            batch = self.first
-            if not workload.copies_batch:
-                batch = batch.with_tensors([tensor.clone() for tensor in batch.tensors()])
-            try:
-                with uncompiled():
-                    return call, workload.plain(batch)
-            finally:
-                rewind()
-        except Exception:  # a full look finds the cause
-            return None
+            with uncompiled():
+                return workload.plain(batch)
         finally:
-            self.state.restore()
+            rewind()
 
     def look(self, plan: Plan) -> tuple[Plan, CompiledCall]:
         """Trace the user's code on the smallest piece of the first batch that shows what it does on the others."""

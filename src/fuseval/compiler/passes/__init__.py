@@ -44,7 +44,7 @@ PASSES = [
     Pass("time", lambda graph, _: tabulate_time(graph)),
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd, o.outputs_escape), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
-    Pass("products", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),
+    Pass("libraries", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),
     Pass("triton", lambda graph, _: fuse_for_triton(graph), "triton"),
     Pass("layouts", lambda graph, _: restore_layouts(graph)),
     Pass("rows", lambda graph, _: fuse_rows(graph), "row_fusion"),

@@ -122,7 +122,11 @@ def _inline(root: fx.Node, regions: dict[fx.Node, Region]) -> None:
             if source not in regions or len(source.users) > 1 or stage(source) != stage(root) or repeats > room:
                 continue
             own = regions[source].formulas[source]
-            if regions[source].width is None and not isinstance(own, Scattered) and source.target is not operator.getitem:
+            if (
+                regions[source].width is None
+                and not isinstance(own, Scattered)
+                and source.target is not operator.getitem
+            ):
                 room -= repeats
                 region.inlined[source] = own
                 pending.append((source, own, repeats))
