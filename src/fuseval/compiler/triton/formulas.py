@@ -112,7 +112,7 @@ def _concatenated(node: Any) -> Expr | None:
 def _summed(node: Any) -> Expr | None:
     x = node.args[0]
     shape = shape_of(x)
-    axes = arguments_of(node).get("dim") or ()
+    axes = arguments_of(node).get("dim") or []
     if len(axes) != 1 or not shape or not _are_float32(node, node, x):
         return None
     axis = axes[0] % len(shape)

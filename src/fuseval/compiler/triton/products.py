@@ -28,7 +28,7 @@ def _bias_apart(node: fx.Node, x: Any, weight: Any, bias: Any, *options: Any) ->
         return None
     shape = [*shape_of(bias), *[1] * (len(shape_of(node)) - 2)]
     column = added(node, RESHAPE, bias, shape, shape=shape)
-    return instead(node, aten.add.Tensor, instead(node, node.target, x, weight, None, *options), column)
+    return instead(node, aten.add.Tensor, instead(node, aten.convolution.default, x, weight, None, *options), column)
 
 
 def _gelu_in_the_product(node: fx.Node, x: Any, approximate: str = "none") -> fx.Node | None:

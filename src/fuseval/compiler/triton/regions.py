@@ -117,7 +117,7 @@ def _inline(root: fx.Node, regions: dict[fx.Node, Region]) -> None:
         if isinstance(formula, Gathered):  # it loads its table and its index from memory
             continue
         if isinstance(formula, Summed):
-            repeats *= int(shape_of(node.args[0])[formula.axes[0]])  # type: ignore[arg-type]
+            repeats *= int(shape_of(node.args[0])[formula.axes[0]])
         for source in node.all_input_nodes:
             if source not in regions or len(source.users) > 1 or stage(source) != stage(root) or repeats > room:
                 continue
