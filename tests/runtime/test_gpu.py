@@ -24,6 +24,7 @@ from fuseval import (
 )
 from fuseval.cli.main import main
 from fuseval.compiler.program import _column
+from fuseval.runtime.routes import Route
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fuseval's .* kernel failed")]
 
@@ -87,6 +88,60 @@ def test_a_rollout_does_not_wait_at_each_lead(gpu, tune):
     evaluator = rollout(gpu)
     assert evaluator() == pytest.approx(rollout("cpu")(), 2e-3)
     assert syncs(evaluator, gpu) < 10
+
+
+def test_the_cuda_kernels_score_a_pass(sim, monkeypatch):
+    evaluator = potential(sim)
+    evaluator()
+    with counted() as in_torch:
+        evaluator()
+    torch.sim.use_cuda_kernels(monkeypatch)
+    assert evaluator() == pytest.approx(potential("cpu", tune=False)(), rel=1e-4)
+    with counted() as counts:
+        evaluator()
+    assert counts.launches < in_torch.launches - 50
+
+
+CHANGES = {
+    "scales": lambda x: 1.01 * x,
+    "mixes structures": lambda x: x - x.mean(),
+    "draws": lambda x: x + torch.randn_like(x),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("graphs", [False, True])
+def test_the_first_batch_shows_a_change_that_no_snapshot_does(gpu, monkeypatch, change, graphs):
+    tuned = potential(gpu, graphs=graphs)
+    plain = potential(gpu, tune=False)
+    assert tuned() == pytest.approx(tuned())
+    verdicts = []
+    accepts = Route.accepts
+    monkeypatch.setattr(Route, "accepts", lambda *args: verdicts.append(accepts(*args)) or verdicts[-1])
+    monkeypatch.setattr(nn.SiLU, "forward", lambda _, x: CHANGES[change](nn.functional.silu(x)))
+    assert tuned() == pytest.approx(plain(), rel=1e-4)
+    assert verdicts[0] is False
+    assert ("regrouping" in used(tuned)) == (change == "scales")
+
+
+def test_a_custom_operator_is_kept(gpu, monkeypatch):
+    """As cuEquivariance's and OpenEquivariance's have to be."""
+    calls = []
+
+    @torch.library.custom_op("fuseval_tests::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        calls.append(len(x))
+        return x / 2
+
+    def call(m, x, c, t):
+        return halve(m(x, c, t))
+
+    expected = flow("cpu", 2, call, tune=False)()
+    monkeypatch.setenv("FUSEVAL_BACKEND", "triton")
+    evaluator = flow(gpu, 2, call)
+    calls.clear()
+    assert evaluator() == pytest.approx(expected, rel=1e-4)
+    assert "triton" in used(evaluator) and len(calls) >= 5
 
 
 def test_collected_predictions_come_in_one_copy_and_can_be_saved(gpu):
@@ -210,6 +265,46 @@ def test_graphs_follow_new_weights(gpu, monkeypatch, make, kernels):
             model.load_state_dict({name: 1.2 * value for name, value in model.state_dict().items()}, assign=assign)
 
 
+def test_graphs_capture_what_torch_compiles(gpu, monkeypatch):
+    if gpu.type == "sim":  # Inductor has no code for it
+        monkeypatch.setattr(torch, "compile", lambda function, options: function)
+    evaluator = flow(gpu, 2, graphs=True, compile=True)
+    for _ in range(2):
+        assert evaluator() == pytest.approx(flow("cpu", 2, tune=False)(), rel=1e-4)
+        assert {"graphs", "inductor"} <= used(evaluator)
+
+
+class Blocks(nn.Module):
+    """Has all that is rewritten around products and convolutions."""
+
+    def __init__(self):
+        super().__init__()
+        self.lift = nn.Linear(16, 35)
+        self.down = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.SiLU(), nn.MaxPool2d(2))
+        self.up = nn.ConvTranspose2d(4, 2, 1)
+        self.out = nn.Sequential(nn.Linear(6, 5), nn.GELU("tanh"), nn.Flatten(), nn.Linear(30, 8))
+
+    def forward(self, x, condition, t):
+        h = self.down(self.lift(torch.cat([condition[:, 0], x[:, 0]], 1)).tanh().view(-1, 1, 5, 7))
+        return self.out(torch.cat([self.up(h), h], 1).flatten(2))[:, None]
+
+
+def test_the_rewrites_around_products(gpu, monkeypatch, capsys, request):
+    convolutions = torch.backends.cudnn.conv
+    before = convolutions.fp32_precision
+    request.addfinalizer(lambda: setattr(convolutions, "fp32_precision", before))
+    convolutions.fp32_precision = "ieee"
+    field = VelocityField(Blocks())
+    loader = DataLoader(fields(16), 4)
+    expected = list(FlowEvaluator(field, loader, n_steps=2, tune=False).predictions())
+    monkeypatch.setenv("FUSEVAL_BACKEND", "triton")
+    monkeypatch.setenv("FUSEVAL_PRINT_GRAPHS", "1")
+    got = list(FlowEvaluator(field.to(gpu), loader, n_steps=2).predictions())
+    torch.testing.assert_close(got, expected, check_device=False)
+    graph = capsys.readouterr().err.rpartition("--- after")[2]
+    assert "_addmm_activation(" in graph and not any(f"= {op}" in graph for op in ("cat(", "gelu(", "max_pool2d"))
+
+
 def test_literals_and_old_times_need_no_new_capture(sim):
     def call(m, x, c, t):
         return m(x, c, t) * torch.tensor([0.5], device=x.device)
@@ -284,16 +379,30 @@ def test_training_goes_on_unharmed(gpu, every_optimization, capturable):
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", sorted(flows.ZOO.keys() - {"own generator"}))
+# These mix in tensors of the host, so their own code fails on a GPU.
+FOR_THE_CPU = {
+    "own generator",
+    "DLPack",
+    "cache of a function",
+    "legacy constructor",
+    "numpy",
+    "row position",
+    "tensor of a tensor",
+    "written, then read",
+    "cuts in a tensor",
+}
+
+
+@pytest.mark.parametrize("name", sorted(flows.ZOO.keys() - FOR_THE_CPU))
 def test_the_zoo_of_flows(gpu, name):
     quirk, expected = flows.ZOO[name]
-    evaluators = flows.twins(lambda: flows.Awkward(quirk, True).to(gpu), max_batches=3)
+    evaluators = flows.twins(lambda: flows.Awkward(quirk, True).to(gpu))
     flows.same(*evaluators)
     if expected is not None and expected[0] == "CALL":
         assert flows.outcome(evaluators[0]) == expected, evaluators[0].explain()
 
 
-@pytest.mark.parametrize("name", potentials.ZOO)
+@pytest.mark.parametrize("name", sorted(potentials.ZOO.keys() - FOR_THE_CPU))
 def test_the_zoo_of_potentials(gpu, name):
     quirk, expected = potentials.ZOO[name]
     evaluators = potentials.twins(quirk)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..compiler.internals import unwrap
@@ -22,8 +23,8 @@ from ..fields.truth import Pair
 from ..fields.workload import RowWorkload
 from ..flow.evaluator import FlowEvaluator
 from ..flow.sampling import Sampling, sampler_of
+from ..runtime.loading import delivered
 from ..runtime.passes import Pass
-from ..runtime.plan import READ_AHEAD_BYTES
 from .shapes import fitted
 from .trajectories import Stepping, Trajectories
 
@@ -140,14 +141,15 @@ class RolloutEvaluator(FlowEvaluator):
         keys: dict[str, Any] = {"constant_key": self.constant_key, "forcing_key": self.forcing_key}
         return replace(super()._reader(workload), rollout=True, optional_condition=False, **keys)
 
-    def _increment_map(self) -> tuple[Tensor, Tensor] | None:
+    def _increment_map(self, workload: RowWorkload) -> tuple[Tensor, Tensor] | None:
         """The Well normalizes increments by statistics of their own."""
         normalizer = self._normalizer()
         if not (self.increments and well.is_well_normalization(normalizer)):
             return None
         mean, scale = well.affine_map(normalizer, increments=True)
         unit = well.affine_map(normalizer)[1]
-        return mean / unit, scale / unit
+        both = delivered(torch.stack([mean / unit, scale / unit]), workload.device, workload.state_dtype)
+        return both[0], both[1]
 
     def _batches(self, workload: Any, batches: Iterator[Samples]) -> Iterator[Rollout]:
         stepping = Stepping(
@@ -156,14 +158,15 @@ class RolloutEvaluator(FlowEvaluator):
             self.ensemble_size,
             self.leads_per_call,
             self.increments,
-            self._increment_map(),
+            self._increment_map(workload),
             as_given=self.call is not None,
             with_condition=workload.scorer.takes_condition,
         )
         draws = self._sampled(workload) if workload.samples else self._predicted(workload)
         for samples in batches:
             samples = fitted(samples, self.n_leads)
-            if _bytes(samples) < READ_AHEAD_BYTES:  # the loader may be asked for more while this one is in use
+            # The loader may be asked for more while this one is in use.
+            if _bytes(samples) < READ_AHEAD_BYTES or workload.device.type != "cpu":
                 samples = samples.owned()
             yield Rollout(Trajectories(samples, stepping), draws)
 
@@ -219,7 +222,7 @@ def _topped_up(rollouts: list[Rollout], one: Pass[Draws], batches: Iterator[Roll
     """With the next batch if there is none; and, where a program serves them, with more until the budget is spent."""
     ahead = one.is_compiled() and not one.pauses
     held = sum(rollout.nbytes for rollout in rollouts)
-    while (not rollouts or (ahead and held < READ_AHEAD_BYTES)) and (rollout := next(batches, None)):
+    while (not rollouts or (ahead and held < one.read_ahead())) and (rollout := next(batches, None)):
         rollouts.append(rollout)
         held += rollout.nbytes
     return rollouts

@@ -11,7 +11,7 @@ from torch import fx
 from ..fusion import fuse_rows
 from ..nodes import remove_dead_nodes
 from ..printing import listing
-from ..triton import fuse_for_triton
+from ..triton import AROUND_PRODUCTS, fuse_for_triton
 from .epilogues import fuse_epilogues
 from .fourier import truncate_transforms
 from .hoisting import tabulate_time
@@ -21,6 +21,7 @@ from .layers import multiply_in_bfloat16, use_layer_kernels
 from .layouts import restore_layouts
 from .moments import use_moments
 from .products import use_product_kernels
+from .rules import rewrite
 from .strides import follow_strides
 
 
@@ -48,6 +49,7 @@ PASSES = [
     Pass("time", lambda graph, _: tabulate_time(graph)),
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd, o.outputs_escape), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
+    Pass("libraries", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),
     Pass("triton", lambda graph, _: fuse_for_triton(graph), "triton"),
     Pass("layouts", lambda graph, _: restore_layouts(graph)),
     Pass("rows", lambda graph, _: fuse_rows(graph), "row_fusion"),
