@@ -212,7 +212,9 @@ def _tensornet(units=16):
     from matgl.models import TensorNet
 
     torch.manual_seed(0)
-    return Potential(TensorNet(tuple(SPECIES), units=units, cutoff=4.0, is_intensive=False), data_std=20.0).eval()
+    return Potential(
+        TensorNet(tuple(SPECIES), units=units, cutoff=4.0, is_intensive=False, use_warp=False), data_std=20.0
+    ).eval()
 
 
 def matgl(path, batch_size=8, units=16):

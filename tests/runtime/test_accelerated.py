@@ -12,8 +12,8 @@ from torch import nn
 from toys import Net, Springs, molecules
 
 from fuseval import accelerated
-from fuseval.compiler.tracing.recorder import traced
 from fuseval.compiler import CompiledCall, Variant
+from fuseval.compiler.tracing.recorder import traced
 from fuseval.runtime.explanation import Scope
 
 

@@ -18,7 +18,7 @@ from .passes import Optimizations
 from .program import Program, Sizes
 from .tracing.snapshot import Snapshot
 from .tracing.trace import Trace, generalized
-from .tracing.tracer import Function, Recording, dry_run, record, same_constants
+from .tracing.tracer import Function, Recording, dry_run, record, same_constants, without_collections
 from .variants import Input, Variant
 
 MOST_VARIANTS = 8  # of one call. A model with more takes a path of its own for nearly every batch
@@ -40,6 +40,10 @@ class Bound:
     program: Program
     deviation: float  # from the function, on the recorded inputs
     rejected: set[tuple[int, ...]] = field(default_factory=set)  # sizes at which the function does something else
+
+    @property
+    def tolerance(self) -> float:
+        return self.program.tolerance(self.variant.tolerance)
 
 
 class Look(NamedTuple):
@@ -82,6 +86,7 @@ class CompiledCall:
         self.error_scale = error_scale
         self.vet = vet
         self.bound: list[Bound] = []
+        self.looks = 0  # that have bound a program
         self._timed = any(given.role == Role.TIME for given in inputs)
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensors, Bound]:
@@ -128,6 +133,7 @@ class CompiledCall:
         if bound.variant.dynamic and not self.holds(bound, sizes):
             raise GuardFailure("the model takes another path at these sizes")
 
+    @without_collections()
     def look(
         self, tensors: Tensors, others: Iterable[Tensors] | None = None, accept: Callable[[Variant], bool] | None = None
     ) -> Bound:
@@ -146,14 +152,16 @@ class CompiledCall:
                     return bound
         if len(self.bound) >= MOST_VARIANTS:
             raise Unsupported("the model takes another path for nearly every batch")
+        known = self.variants.copy()
         variant = self._variant(recording, filter(None, map(self.resize, [tensors])) if others is None else others)
-        if accept and not accept(variant):
-            self.variants.remove(variant)
+        if accept and not accept(variant) and not (variant in known and variant.trace.symbols):
+            self.variants[:] = known
             raise GuardFailure("the trace depends on the inputs that it was made from")
         variant.follow_floats(recording.trace.floats)
         variant.add_verified(state, variant.trace.sizes_of(recording.trace) or [])
         bound = Bound(variant, recording, state, *self._checked_program(variant, recording, tensors))
         self.bound = [*(other for other in self.bound if other.variant in self.variants), bound]
+        self.looks += 1
         recording.outputs = []
         return bound
 

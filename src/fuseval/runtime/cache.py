@@ -22,6 +22,7 @@ class Entry:
     plan: Plan | None = None
     variants: dict[Hashable, list[Variant]] = field(default_factory=lambda: defaultdict(list))
     refusals: dict[int, Unsupported] = field(default_factory=dict)  # of a module, by the outline of its state
+    pays: bool = False  # whether a module has been timed, and was not slower when compiled
     graphs: Graphs | None = None
     budget: int | None = None  # bytes of a device's memory. It is set once, since the chunks decide the bits
     turn: int = 0  # counts the passes, so that each checks another piece

@@ -8,25 +8,22 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..compiler import Bound, CompiledCall, GuardFailure, Input, ModelError, Optimizations, Rows, Snapshot, Unsupported
+from ..compiler import Bound, CompiledCall, GuardFailure, ModelError, Optimizations, Snapshot, Unsupported
 from ..compiler.passes.layouts import in_order
 from ..compiler.tracing.recorder import active_recorder, traced
 from ..compiler.tracing.schemas import schema_of
 from ..compiler.tracing.tracer import Function, Recording
+from .arguments import grown, has_narrow_rows, inputs_of, pieces_of
 from .cache import Entry
 from .gradients import Differentiable, Plain, Tensors, attached
 from .nests import Builder, Flattener, Spec
-from .planner import serves_real_batches
+from .plan import LOOK_SECONDS_PER_STEP, RECOMPUTATION, first_not_slower
+from .planner import now, serves_real_batches
 from .splitting import SplitCall
 from .witness import WeightWitness
 
-# With more rows than this, a tensor holds atoms or edges rather than samples: its count keeps changing, and its work
-# is fused along the rows.
-_MANY_ROWS = 256
-_NARROW = 4096  # values in such a row, at most
-_SHORT_AXIS = 3  # an axis as short as this may be one of coordinates, or the two ends of an edge
 _FEWEST_OPS = 3  # views aside. Fewer gain less than their call costs
 _AS_WRITTEN = threading.local()
 
@@ -83,42 +80,6 @@ def as_written() -> Iterator[None]:
         _AS_WRITTEN.depth -= 1
 
 
-def _row_axis(tensor: Tensor) -> int:
-    """The axis whose length may change from call to call: the first, or the last of a list of edges."""
-    return int(tensor.dim() == 2 and len(tensor) <= _SHORT_AXIS and tensor.dtype in (torch.int64, torch.int32))
-
-
-def kind_of(tensor: Tensor) -> Hashable:
-    """Equal for the tensors that one program can take."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
-        raise Unsupported(f"it takes a {type(tensor).__name__} of layout {tensor.layout}")
-    axis = _row_axis(tensor)
-    shape = tensor.shape
-    return (
-        tensor.dtype,
-        tensor.device,
-        len(shape),
-        shape[:axis],
-        shape[axis + 1 :],
-        tensor.requires_grad,
-        tensor.is_leaf,
-    )
-
-
-def _grown(tensors: Tensors) -> Tensors | None:
-    """With their last rows repeated, which keeps any index in range. Each length grows by another amount."""
-    lengths = sorted({t.shape[_row_axis(t)] for t in tensors if t.dim() and t.shape[_row_axis(t)] > _SHORT_AXIS})
-
-    def grown(tensor: Tensor) -> Tensor:
-        axis = _row_axis(tensor)
-        if not tensor.dim() or tensor.shape[axis] not in lengths:
-            return tensor
-        last = tensor.detach().narrow(axis, -1, 1)
-        return torch.cat([tensor.detach(), *[last] * (len(lengths) - lengths.index(tensor.shape[axis]))], axis)
-
-    return list(map(grown, tensors)) if lengths else None
-
-
 class Signature:
     """A module's call for one kind of arguments, for as long as its attributes and weights stay as they are."""
 
@@ -142,28 +103,41 @@ class Signature:
         self.optimizations = optimizations
         self.forward = self._compiled_call("forward", self._function, tensors, self._vet)
         self.derivatives: dict[Hashable, CompiledCall | None] = {}
+        self.counted = 0  # of its `looks`, as setbacks
         self.witnesses: dict[Bound, WeightWitness] = {}
 
     def _compiled_call(self, name: Hashable, function: Function, tensors: Tensors, vet: Any) -> CompiledCall:
-        rows = [tensor.shape[_row_axis(tensor)] if tensor.dim() else 0 for tensor in tensors]
-        inputs = [
-            Input(rows=Rows("samples", _row_axis(tensor)) if n == max(rows) > 0 else None, ranged=n > _MANY_ROWS)
-            for tensor, n in zip(tensors, rows, strict=True)
-        ]
-        narrow = all(
-            tensor.dim() <= 3 and tensor.numel() <= _NARROW * max(n, 1) for tensor, n in zip(tensors, rows, strict=True)
-        )
-        graph = any(map(_row_axis, tensors)) or max(rows, default=0) > _MANY_ROWS
-        optimizations = replace(self.optimizations, row_fusion=self.optimizations.kernels and narrow and graph)
-        call = SplitCall(function, inputs, self.state, optimizations, self.entry.variants[name], _grown, vet=vet)
-        if max(rows) > _SHORT_AXIS and not any(map(_row_axis, tensors)):
-            # Two rows are traced in a fraction of the time. If they show too little, the whole call is.
-            two, three = (
-                [t[:n] if given.rows else t for t, given in zip(tensors, inputs, strict=True)] for n in (2, 3)
-            )
-            with contextlib.suppress(GuardFailure, ModelError):
-                call.look(two, [three], serves_real_batches)
+        fuses = self.optimizations.kernels and has_narrow_rows(tensors)
+        optimizations = replace(self.optimizations, row_fusion=fuses)
+        variants = self.entry.variants[name]
+        call = SplitCall(function, inputs_of(tensors), self.state, optimizations, variants, grown, vet=vet)
+        if pieces := pieces_of(tensors):
+            with contextlib.suppress(GuardFailure, ModelError):  # if they show too little, the whole call is traced
+                call.look(pieces[0], pieces[1:], serves_real_batches)
         return call
+
+    def pays(self, tensors: Tensors, calls: float) -> bool:
+        """Whether a pass of that many such calls is not clearly slower than a plain one, with the look that it takes."""
+        bound = self.forward(*tensors)[1]
+        look = LOOK_SECONDS_PER_STEP * len(bound.recording.trace.steps) / calls
+        repeats = RECOMPUTATION if any(bound.recording.structure.outputs_need_grad) else 1
+
+        def seconds(compiled: bool) -> float:
+            inputs = [tensor.detach().clone() for tensor in tensors]
+            begin = now(tensors[0].device)
+            try:
+                (self.forward if compiled else self._function)(*inputs)
+            finally:
+                self.state.restore()
+            took = now(tensors[0].device) - begin
+            return repeats * (took + look) if compiled else took
+
+        return first_not_slower([True, False], seconds)
+
+    @property
+    def looks(self) -> int:
+        """The traces that have led to a program, beyond the first of the call and of each derivative."""
+        return sum(max(0, call.looks - 1) for call in (self.forward, *self.derivatives.values()) if call)
 
     def _function(self, *tensors: Tensor) -> tuple[Tensors, Results]:
         if recorder := active_recorder():

@@ -1,6 +1,7 @@
 """Compiles a model's largest modules, and lets the user's Python run around them."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
@@ -15,21 +16,23 @@ from ..compiler.internals import CALL_OVERRIDE, call_with_hooks, is_compiled, is
 from ..compiler.tracing.recorder import active_recorder
 from ..ops import backend
 from ..ops.nn.row_program import release_saved_registers
+from .arguments import kinds_of
 from .cache import entry_for
 from .explanation import Explanation, Section, optimizations_of
 from .isolation import roots_of
-from .module_calls import Modes, Signature, TooSmall, kind_of, runs_as_written
+from .module_calls import Modes, Signature, TooSmall, runs_as_written
 from .nests import Flattener
-from .plan import MOST_LAYOUTS, SPARE_FAILURES, Scope
+from .plan import CALLS_PER_LOOK, MOST_LAYOUTS, SPARE_FAILURES, Scope
 
 
 class ModuleCall:
     """Stands in for a module's call. Where it runs the module as written, the modules inside get their turn."""
 
-    def __init__(self, name: str, module: nn.Module, optimizations: Optimizations) -> None:
+    def __init__(self, name: str, module: nn.Module, optimizations: Optimizations, calls: float) -> None:
         self.name = name
         self.module = module
         self.optimizations = optimizations
+        self.calls = calls  # that are expected in a pass
         self.thread = threading.get_ident()
         self.as_written: Callable[..., Any] = vars(module).get(CALL_OVERRIDE) or call_with_hooks(module)
         self.state: Snapshot | None = None
@@ -55,7 +58,7 @@ class ModuleCall:
 
     @property
     def has_given_up(self) -> bool:
-        return self.setbacks > SPARE_FAILURES + self.compiled_calls // 2
+        return self.setbacks > SPARE_FAILURES + self.compiled_calls // CALLS_PER_LOOK
 
     def _is_steady(self) -> bool:
         """Whether to use programs. After a change they are made anew, unless the call before saw a change too."""
@@ -74,7 +77,7 @@ class ModuleCall:
         flattener = Flattener()
         spec = flattener.spec((args, tuple(kwargs.items())))
         modes = Modes.current()
-        key = spec, modes, *map(kind_of, flattener.tensors)
+        key = spec, modes, *kinds_of(flattener.tensors)
         if key in self.signatures:
             return self._run(self.signatures[key], flattener)
         if len(self.signatures) >= MOST_LAYOUTS or not flattener.tensors:
@@ -87,6 +90,10 @@ class ModuleCall:
         optimizations = self.optimizations if on_cpu else Optimizations(outputs_escape=True)
         try:
             signature = Signature(self.as_written, spec, flattener.tensors, modes, self.state, optimizations, entry)
+            entry.pays = entry.pays or torch.are_deterministic_algorithms_enabled()
+            if not (entry.pays or signature.pays(flattener.tensors, self.calls)):
+                raise Unsupported("it was slower when compiled")
+            entry.pays = True
             result = self._run(signature, flattener)
         except Unsupported as error:
             # A module that changes itself may only be setting itself up, so it gets a second chance.
@@ -97,11 +104,10 @@ class ModuleCall:
         return result
 
     def _run(self, signature: Signature, flattener: Flattener) -> Any:
-        known = set(signature.witnesses)
         result = signature(flattener)
-        if new := [bound for bound in signature.witnesses if bound not in known]:
-            self.used += new
-            self.setbacks += bool(known)
+        self.used += [bound for bound in signature.witnesses if bound not in self.used]
+        self.setbacks += signature.looks - signature.counted
+        signature.counted = signature.looks
         self.compiled_calls += 1
         return result
 
@@ -114,14 +120,14 @@ def _without_traceback(error: Exception) -> Unsupported:
 class CompiledModules:
     """Inside `with modules.installed():`, calls of the model and of its modules on this thread are compiled.
 
-    `skip` is a module that is already known not to compile.
+    `skip` is a module that is already known not to compile. `calls` is how often the model is called, if that is known.
     """
 
-    def __init__(self, model: Any, allowed: Optimizations, skip: Any = None) -> None:
+    def __init__(self, model: Any, allowed: Optimizations, skip: Any = None, calls: float = math.inf) -> None:
         self.winograd = allowed.winograd
         optimizations = replace(allowed, outputs_escape=True)
         named = {id(module): (name, module) for root in roots_of(model) for name, module in _candidates("", root)}
-        self.calls = [ModuleCall(name, module, optimizations) for name, module in named.values() if module is not skip]
+        self.calls = [ModuleCall(name, part, optimizations, calls) for name, part in named.values() if part is not skip]
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:

@@ -215,9 +215,8 @@ class Pass(Generic[B]):
             with earlier.state.reinstated() if earlier else contextlib.nullcontext():
                 return [(batch, self._stepped_down(route, batch)) for batch in group.batches]
         assert group.bound is not None
-        if group.bound.program.graph.winograd and not self.workload.tolerates(
-            group.merged, outputs, group.bound.deviation
-        ):
+        judged = group.bound.program.graph.winograd and not route.plan.optimizations.bfloat16  # that is coarser yet
+        if judged and not self.workload.tolerates(group.merged, outputs, group.bound.deviation):
             if route.plan.optimizations.winograd:
                 route.drop_winograd()
             again = (self._start(Group(route, route.bound_for(batch), [batch])) for batch in group.batches)
@@ -255,7 +254,8 @@ class Pass(Generic[B]):
         if route not in self.modules:
             kernels = "kernels" not in dict(route.plan.dropped)
             allowed = Optimizations(kernels, winograd=kernels and self.workload.winograd)
-            self.modules[route] = CompiledModules(self.workload.model, allowed, route.skipped_module)
+            calls = self.count * (self.workload.calls_per_batch or math.inf)
+            self.modules[route] = CompiledModules(self.workload.model, allowed, route.skipped_module, calls)
         modules = self.modules[route]
         if not modules.winograd:
             return self._as_written(route, batch, modules.installed)
@@ -312,7 +312,6 @@ class Pass(Generic[B]):
             measured = (
                 "was not measured" if plan.deviation is None else f"is {plan.deviation:.1e} of the model's output"
             )
-            section.notes.append(
-                f"Precision: {'bf16' if plan.bf16 else 'full'}; the deviation of bf16 from full precision {measured}."
-            )
+            used = "bf16" if plan.bf16 else "bf16 in linear layers" if plan.optimizations.bfloat16 else "full"
+            section.notes.append(f"Precision: {used}; the deviation of bf16 from full precision {measured}.")
         return section

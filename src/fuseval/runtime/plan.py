@@ -29,6 +29,10 @@ LEAST_SPLIT_BYTES = 1 << 20
 READ_AHEAD_BYTES = 8 << 20  # of batches that wait to be merged
 # Failed runs of a program that are put up with: these, and one for every two that succeed.
 SPARE_FAILURES = 2
+CALLS_PER_LOOK = 4  # a module may need another trace for so many of its compiled calls, which repay it
+# What each pass spends on a module's trace and its dry run, for each step, where the tensors are small.
+LOOK_SECONDS_PER_STEP = 1.5e-4
+RECOMPUTATION = 1.4  # a compiled module's backward pass runs its forward pass again
 MOST_LAYOUTS = 32  # of batches in a pass, or of a module's arguments. Further ones run as written
 
 T = TypeVar("T")

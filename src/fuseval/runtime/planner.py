@@ -18,6 +18,7 @@ from ..compiler.internals import uncompiled
 from ..compiler.tracing.tracer import Function, record
 from ..ops import backend
 from ..ops.devices import synchronize
+from ..ops.dispatch import cpu_kernels
 from .cache import Entry
 from .graphs import has_small_kernels
 from .plan import Plan, Scope, first_not_slower
@@ -151,6 +152,8 @@ class Planner(Generic[B]):
             )
             lost = (("inductor", "our own kernels were faster"),) * inductor
             candidates = [asked, replace(usual, dropped=lost)] if kernels else [asked, candidates[-1]]
+        if bf16 and not inductor and kernels and not own.row_fusion and cpu_kernels().multiplies_bfloat16():
+            candidates = [replace(usual, optimizations=replace(own, bfloat16=True)), asked]
 
         looked = functools.cache(self.look)
         plan = candidates[0]
@@ -163,6 +166,8 @@ class Planner(Generic[B]):
             if len(candidates) <= 2 or first_not_slower([plan, plain], seconds) is plain:
                 plan = first_not_slower(candidates, seconds)
         plan, call = looked(plan) if plan.scope is Scope.CALL else (plan, None)
+        if call and plan.optimizations.bfloat16:
+            return replace(plan, deviation=call.bound[0].deviation), call
         return replace(plan, deviation=self.deviation_of_bf16() if bf16 else None), call
 
     def _seconds(self, looked: Callable[[Plan], tuple[Plan, CompiledCall]], trial: Any, plan: Plan) -> float:

@@ -109,7 +109,7 @@ class Route(Generic[B]):
             self.step_down(str(refusal))
             return outputs
         shared = [outputs[name][: len(value)] for name, value in again.items()]
-        agrees = discrepancy(list(again.values()), shared) <= self.call.bound[0].variant.tolerance
+        agrees = discrepancy(list(again.values()), shared) <= self.call.bound[0].tolerance
         return None if agrees else outputs
 
     def accepts(self, bound: Bound | None, outputs: Outputs | None) -> bool:
@@ -122,7 +122,7 @@ class Route(Generic[B]):
             got = [outputs[name][: len(value)] for name, value in expected.items()]
             scale = self.workload.error_scale()
             gap = discrepancy(got, list(expected.values()), scale and functools.partial(scale, tuple(expected)))
-            if gap <= unchecked.variant.tolerance:
+            if gap <= unchecked.tolerance:
                 return True
         self.earlier = None
         self._witness = None

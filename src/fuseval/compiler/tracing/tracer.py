@@ -92,7 +92,7 @@ def _record(
             raise Unsupported("a TorchScript module assigns to its attributes, where that can't be watched")
     recorder = Recorder(expected)
     functions = Functions(recorder)
-    with _young_garbage(), _no_draws(), uncompiled():
+    with without_collections(), _no_draws(), uncompiled():
         try:
             outputs, structure = _run_recorded(function, inputs, functions)
             read = functions.touched.union(map(id, recorder.weights))
@@ -170,8 +170,8 @@ def _is_scratch(change: Change, read: set[int]) -> bool:
 
 
 @contextlib.contextmanager
-def _young_garbage() -> Iterator[None]:
-    """Keep what a trace allocates in the youngest generation, which is quick to collect."""
+def without_collections() -> Iterator[None]:
+    """Keep what is allocated inside in the youngest generation. Collecting the oldest can take half a second."""
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -1,0 +1,97 @@
+"""What is guessed about a module's tensors from their shapes. A wrong guess costs speed, and changes no value."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..compiler import Input, Rows, Unsupported
+
+Tensors = Sequence[Tensor]
+
+# With more rows than this, a tensor holds atoms or edges rather than samples: its count keeps changing, and its work
+# is fused along the rows.
+_MANY_ROWS = 256
+_NARROW = 1024  # values in such a row, at most
+_SHORT_AXIS = 3  # an axis as short as this may be one of coordinates, or the two ends of an edge
+_FEW_SAMPLES = 2, 3  # the rows of the two pieces that are traced first
+_FEW_EDGES = 7, 11
+
+
+def _row_axis(tensor: Tensor) -> int:
+    """The axis whose length may change from call to call: the first, or the last of a list of edges."""
+    return int(tensor.dim() == 2 and len(tensor) <= _SHORT_AXIS and tensor.dtype in (torch.int64, torch.int32))
+
+
+def _rows(tensor: Tensor) -> int:
+    return tensor.shape[_row_axis(tensor)] if tensor.dim() else 0
+
+
+def _is_graph(tensors: Tensors) -> bool:
+    """Whether they hold atoms and edges, or lists of neighbours, rather than samples."""
+    return any(_row_axis(tensor) or (_rows(tensor) > _MANY_ROWS and tensor.dim() <= 3) for tensor in tensors)
+
+
+def has_narrow_rows(tensors: Tensors) -> bool:
+    narrow = all(tensor.dim() <= 3 and tensor.numel() <= _NARROW * max(_rows(tensor), 1) for tensor in tensors)
+    return narrow and _is_graph(tensors)
+
+
+def kinds_of(tensors: Tensors) -> list[Hashable]:
+    """Equal for the tensors that one program can take. A graph's may change in any length, as padding does."""
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
+            raise Unsupported(f"it takes a {type(tensor).__name__} of layout {tensor.layout}")
+    free = _is_graph(tensors)
+    return [(t.dtype, t.device, t.dim(), free or t.shape[1:], t.requires_grad, t.is_leaf) for t in tensors]
+
+
+def inputs_of(tensors: Tensors) -> list[Input]:
+    most = max(map(_rows, tensors))
+    return [
+        Input(rows=Rows("samples", _row_axis(t)) if _rows(t) == most > 0 else None, ranged=_rows(t) > _MANY_ROWS)
+        for t in tensors
+    ]
+
+
+def pieces_of(tensors: Tensors) -> tuple[Tensors, Tensors] | None:
+    """Two small inputs of different sizes, which are traced in a fraction of the time."""
+    most = max(map(_rows, tensors))
+    first, second = _FEW_EDGES if _is_graph(tensors) else _FEW_SAMPLES
+    if most <= second:
+        return None
+    others = _growth(tensors) if _is_graph(tensors) else {}
+    return _resized(tensors, {most: first}), _resized(tensors, others | {most: second})
+
+
+def grown(tensors: Tensors) -> Tensors | None:
+    """With a few more rows."""
+    lengths = _growth(tensors)
+    return _resized(tensors, lengths) if lengths else None
+
+
+def _growth(tensors: Tensors) -> dict[int, int]:
+    """Each length grows by another amount, unless it is twice another. Beside atoms, the structures stay."""
+    lengths = sorted({length for length in map(_rows, tensors) if length > _SHORT_AXIS})
+    growing = [length for length in lengths if length > _MANY_ROWS] or lengths
+    new: dict[int, int] = {}
+    for rank, length in enumerate(growing):
+        doubled = length % 2 == 0 and length // 2 in new
+        new[length] = 2 * new[length // 2] if doubled else length + len(growing) - rank
+    return new
+
+
+def _resized(tensors: Tensors, lengths: Mapping[int, int]) -> Tensors:
+    """Rows are cut, or the last is repeated, which keeps any index in range. Counts of rows follow where they grow."""
+
+    def resized(tensor: Tensor) -> Tensor:
+        axis = _row_axis(tensor)
+        length = _rows(tensor)
+        if length in lengths:
+            return tensor.index_select(axis, torch.arange(lengths[length], device=tensor.device).clamp(max=length - 1))
+        if tensor.dim() != 1 or not length or tensor.dtype not in (torch.int64, torch.int32):
+            return tensor
+        counted = next((total for total in (int(tensor.sum()), int(tensor[-1])) if lengths.get(total, 0) > total), 0)
+        return torch.cat([tensor[:-1], tensor[-1:] + lengths.get(counted, 0) - counted])
+
+    return [resized(tensor.detach()) for tensor in tensors]
