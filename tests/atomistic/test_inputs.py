@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from toys import Replay, molecules
+from toys import Replay, Springs, molecules, used
 
 import fuseval
 from fuseval import AtomisticEvaluator
@@ -127,3 +127,12 @@ def test_functions_as_metrics(metrics, keys):
 def test_bad_metrics(metrics, message):
     with pytest.raises(ValueError, match=message):
         AtomisticEvaluator(Replay(), [labelled([2, 5, 3])], ["energy"], metrics)()
+
+
+@pytest.mark.parametrize("first", ["cell", "ptr", "energy"])
+def test_the_order_of_a_batchs_keys_does_not_matter(every_optimization, first):
+    """Cut down for tracing, these molecules have 8 and 18 atoms, or 2 n² for n structures."""
+    batch = molecules([6] * 5, cell=torch.eye(3).repeat(5, 1), ptr=torch.arange(0, 31, 6))
+    evaluator = AtomisticEvaluator(Springs(), [{first: batch[first]} | batch] * 2)
+    evaluator()
+    assert "regrouping" in used(evaluator), evaluator.explain()

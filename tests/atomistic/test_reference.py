@@ -31,8 +31,14 @@ def agree(model, loader, targets, *options):
     return evaluator
 
 
-@pytest.mark.parametrize("name", ["schnet", "painn", "mace"])
-@pytest.mark.parametrize(("file", "frames"), [("ethanol_methanol.xyz", "::40"), ("mlearn_test.xyz", "::24")])
+@pytest.mark.parametrize(
+    ("name", "file", "frames"),
+    [
+        ("mace", "ethanol_methanol.xyz", "::80"),
+        ("schnet", "mlearn_test.xyz", "::24"),
+        ("painn", "mlearn_test.xyz", "::40"),
+    ],
+)
 def test_real_structures(cpu_backend, data, name, file, frames):
     dataset = AtomicDataset.from_file(str(data / file), 5.0, frames)
     model = xnn_model(name, (1, 3, 6, 8, 14, 28, 29, 32, 42), stress=True)

@@ -15,6 +15,10 @@ from .batches import OURS, counts_of, owner_of, rebuilt
 from .conventions import Convention
 from .shapes import CONSTANTS, FROM_ATOMS, Shape, shape_of
 
+# A trace explains each length by those before it. So the cells' 3 n rows must follow the n of the structures, and
+# those must follow the atoms, whose number may be a multiple of n² by chance.
+_TRACE_ORDER = "atom", "owner", "edge", "edges", "structure", "counts", "cell", "ptr"
+
 
 class Origin(NamedTuple):
     """Where a batch came from."""
@@ -107,7 +111,11 @@ class Structures:
 
     @functools.cached_property
     def tensor_names(self) -> list[str]:
-        return [name for name, value in self.fields.items() if isinstance(value, Tensor)]
+        """In the order in which a trace takes them."""
+        assert self.shape is not None
+        kinds = self.shape.kinds
+        names = [name for name, value in self.fields.items() if isinstance(value, Tensor)]
+        return sorted(names, key=lambda name: _TRACE_ORDER.index(kinds[name]))
 
     def own_fields(self) -> dict[str, Any]:
         """Copies of those that the loader gave."""

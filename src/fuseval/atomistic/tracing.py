@@ -44,7 +44,8 @@ def rows_of(structures: Structures) -> dict[str, Rows]:
 
 def for_tracing(like: Structures, tensors: Sequence[Tensor]) -> Structures:
     """A batch like this one, with other tensors of any sizes."""
-    structures = like.with_tensors(tensors)
+    by_name = dict(zip(like.tensor_names, tensors, strict=True))
+    structures = like.with_tensors([by_name[name] for name in like.fields if name in by_name])
     fields = structures.fields
     fields |= {name: Withheld(name) for name, value in fields.items() if isinstance(value, list | Mapping)}
     structures.regrouped = True

@@ -63,7 +63,8 @@ class CalculatorEvaluator(AtomisticEvaluator):
                 raise KeyError(f"no structure has {key!r} in its info.")
         self._labelled = _Labelled(images, keys or {}, StressFormat(stress_unit, stress_sign))
         self._stress = StressSums()
-        options = {"units": "eV", "tune": batching_of(calculator) is not None} | options
+        options.setdefault("units", "eV")
+        options.setdefault("tune", batching_of(calculator) is not None)
         super().__init__(
             calculator, self._labelled, targets, metrics, device=None, convention=None, groups=groups, **options
         )
