@@ -38,7 +38,8 @@ def shape_of(fields: dict[str, Any], convention: Convention) -> Shape | str:
         return "the convention names no geometry to cut the batch by"
     if not find(fields, tuple(convention.geometry)):
         return f"the batch has no positions under {' or '.join(map(repr, convention.geometry))}"
-    counts, owner, *joined = fetched([counts_of(fields, convention), owner, *[pairs] * isinstance(pairs, Tensor)])
+    given = [pairs] if isinstance(pairs, Tensor) else []
+    counts, owner, *joined = fetched([counts_of(fields, convention), owner, *given])
     atoms = counts.numpy().copy()
     owners = owner.numpy()
     if not (len(atoms) and atoms.min() > 0 and np.array_equal(owners, FROM_ATOMS["owner"](atoms))):

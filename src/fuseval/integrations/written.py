@@ -59,7 +59,7 @@ def as_xyz(frame: Frame) -> str:
     info: dict[str, Any] = {"Lattice": frame.cell.ravel()} if frame.cell.any() else {}
     for name, value in frame.values.items():
         (columns if name in frame.columns else info)[str(name)] = value
-    if np.shape(info.get("stress")) == (6,):  # ASE reads only nine components under this name
+    if np.shape(info.get("stress", ())) == (6,):  # ASE reads only nine components under this name
         info["stress"] = np.take(info["stress"], VOIGT)
     tables = {
         name: np.reshape(value, (count, np.prod(np.shape(value)[1:], dtype=int))) for name, value in columns.items()
