@@ -168,12 +168,16 @@ CONVENTIONS = {
         marks=("atom_types", "pos", "edge_index", "num_atoms"),
     ),
     "schnetpack": Convention(
+        unpack=packages.unpack_schnetpack,
         call=packages.call_schnetpack,
         numbers="_atomic_numbers",
         owner="_idx_m",
         counts="_n_atoms",
         cell="_cell",
         geometry=("_positions",),
+        per_atom=("_positions", "_atomic_numbers", "forces"),
+        per_edge=("_offsets", "_idx_i_local", "_idx_j_local"),
+        per_structure=("_idx", "_cell", "_pbc", "energy"),
         marks=("_atomic_numbers", "_idx_m"),
     ),
     "torchmdnet": Convention(
@@ -193,7 +197,13 @@ CONVENTIONS = {
         unpack=packages.unpack_chgnet, call=packages.call_chgnet, geometry=(), marks=("CrystalGraph",)
     ),
     "matgl": Convention(
-        unpack=packages.unpack_matgl, call=packages.call_matgl, geometry=(), marks=("frac_coords", "pbc_offset")
+        unpack=packages.unpack_matgl,
+        call=packages.call_matgl,
+        geometry=("graph_frac_coords",),
+        edges="graph_edge_index",
+        per_edge=("graph_pbc_offset",),
+        per_structure=("energy", "stress", "cell", "state"),
+        marks=("frac_coords", "pbc_offset"),
     ),
     "orb": Convention(
         unpack=packages.unpack_orb, call=packages.call_orb, geometry=(), marks=("senders", "n_node", "system_features")

@@ -11,6 +11,8 @@ from ..report.units import GPA
 from ..runtime.loading import delivered
 from .elements import atomic_number
 
+_OF_GRAPH = "graph_"  # before the names of a MatGL graph's tensors
+
 
 def moved(value: Any, device: torch.device) -> Any:
     """Tensors and graphs on `device`, through lists, tuples and dicts."""
@@ -36,11 +38,21 @@ def mace_numbers(fields: Mapping[str, Any], model: Any) -> Tensor:
     return table[delivered(kinds, table.device)]  # fetching the table would wait for the device
 
 
+def unpack_schnetpack(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """The two ends of its edges lie apart."""
+    fields = dict(batch)
+    if "_idx_i" in fields:
+        fields["edge_index"] = torch.stack([fields.pop("_idx_i"), fields.pop("_idx_j")])
+    return fields
+
+
 def call_schnetpack(model: Any, batch: Any, targets: Sequence[str]) -> Any:
     """As in its own validation, the postprocessors stay off: they would add back what the loader has taken out."""
     network = unwrap(model)
     before = network.do_postprocessing
     network.do_postprocessing = False
+    if "edge_index" in batch:
+        batch["_idx_i"], batch["_idx_j"] = batch.pop("edge_index")
     try:
         return model(batch)
     finally:
@@ -120,17 +132,22 @@ def unpack_matgl(batch: Sequence[Any], model: Any) -> dict[str, Any]:
     stress = fields.pop("stress", None)
     if stress is not None and stress.dim() > 1:  # else it is a placeholder
         fields["stress"] = stress / GPA
-    inputs = {"graph": graph, "cell": cells.reshape(-1, 3, 3), "state": state}
+    inputs = {_OF_GRAPH + name: value for name, value in graph.to_dict().items() if isinstance(value, Tensor)}
+    inputs["ptr"] = inputs.pop(_OF_GRAPH + "ptr")
+    inputs["batch"] = inputs.pop(_OF_GRAPH + "batch")
+    inputs |= {"cell": cells.reshape(-1, 3, 3), "state": state}
     return fields | inputs | {"atomic_numbers": numbers, "n_atoms": counts}
 
 
 def call_matgl(model: Any, batch: Mapping[str, Any], targets: Sequence[str]) -> dict[str, Any]:
+    from torch_geometric.data import Batch
+
     potential = unwrap(model)
     if potential.calc_charge:
         raise ValueError("a MatGL potential with charges needs each total charge; pass a Convention with call=.")
-    energy, forces, stress, _, *moments = model(
-        moved(batch["graph"], batch["cell"].device), batch["cell"], batch["state"]
-    )
+    own = {name.removeprefix(_OF_GRAPH): value for name, value in batch.items() if name.startswith(_OF_GRAPH)}
+    graph = Batch(**own, batch=batch["batch"], ptr=batch["ptr"], num_nodes=len(batch["batch"]))
+    energy, forces, stress, _, *moments = model(graph, batch["cell"], batch["state"])
     return {
         "energy": energy,
         "forces": forces if potential.calc_forces else None,

@@ -16,7 +16,7 @@ from ..compiler.tracing.tracer import Function
 from ..runtime.evaluator import placement
 from ..runtime.workload import Outputs
 from .batches import OURS, fields_of, rebuilt
-from .conventions import TARGETS
+from .conventions import CONVENTIONS, TARGETS
 from .pairs import predictions
 from .structures import Structures
 from .tracing import for_tracing, recount, rows_of
@@ -53,6 +53,9 @@ class Prediction:
 
     def roots(self, like: Structures) -> Sequence[Any]:
         return [self.model, like.convention.call]
+
+    def is_sealed(self, structures: Structures) -> bool:
+        return any(structures.convention.call is row.call for row in CONVENTIONS.values())
 
     def plain(self, structures: Structures) -> Outputs:
         # Models write into their batch, so each call gets its own; the labels are read from the original.

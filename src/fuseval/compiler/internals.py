@@ -35,7 +35,12 @@ ADDMM_ACTIVATION = _private_op("_addmm_activation")
 CPU_ATTENTION = _private_op("_scaled_dot_product_flash_attention_for_cpu")
 RFFT = _private_op("_fft_r2c")
 INVERSE_RFFT = _private_op("_fft_c2r")
+ITEM = aten._local_scalar_dense.default
 TO_COPY = _private_op("_to_copy")
+
+
+class CallOverride:
+    """What stands under `CALL_OVERRIDE` while a module's call is compiled. It is no part of the model's state."""
 
 
 class DispatchMode(TorchDispatchMode):
@@ -139,6 +144,12 @@ def is_gradient_wanted(node: Any) -> bool:
 def versions(tensors: Iterable[Tensor]) -> list[int]:
     """How often each tensor was written to. It misses fused optimizers, and writes through `.data`."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def scripted_attributes(module: Any) -> list[str] | None:
+    """The names of what a TorchScript module holds in C++, its submodules aside. None if torch does not tell."""
+    kind = getattr(module, "_concrete_type", None)
+    return list(kind.get_attributes()) if hasattr(kind, "get_attributes") else None
 
 
 def sets_attributes(module: Any) -> bool:

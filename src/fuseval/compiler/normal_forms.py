@@ -119,6 +119,19 @@ def _index_put(emit: Emitter, meta: TensorMeta, x: fx.Node, indices: Any, values
     return emit.call(INDEX_ADD, (x, *single, values), meta)
 
 
+def _index_add(emit: Emitter, meta: TensorMeta, x: fx.Node, axis: int, index: Any, values: Any, **scale: Any) -> Any:
+    if len(shape_of(index)) != 1 or not meta.shape:
+        return None
+    return emit.call(INDEX_ADD, (x, axis % len(meta.shape), _vector(emit, index), values), meta, scale)
+
+
+def _norm(emit: Emitter, meta: TensorMeta, x: fx.Node, order: Any = 2, *axes: Any, **options: Any) -> fx.Node | None:
+    """The older spelling, which TorchScript keeps."""
+    if options or meta_of(x).dtype != meta.dtype or (axes and not axes[0]):
+        return None
+    return emit.call(aten.linalg_vector_norm.default, (x, 2 if order is None else order, *axes), meta)
+
+
 def _repeated_vector(index: Any, axis: int, table: fx.Node) -> fx.Node | None:
     """The vector of rows, if `index` repeats one across the table's other axes, as torch_scatter does."""
     shape = shape_of(index)
@@ -164,6 +177,8 @@ NORMAL_FORMS: dict[str, Callable[..., fx.Node | None]] = {
     "index_select": _index_select,
     "index": _index,
     "gather": _gather,
+    "index_add": _index_add,
+    "norm": _norm,
     "index_put": _index_put,
     "scatter_add": _scatter,
     "scatter_reduce": _scatter,

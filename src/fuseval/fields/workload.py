@@ -68,6 +68,9 @@ class RowWorkload:
         """The norm of what a relative deviation of the model's output applies to."""
         return x.norm()
 
+    def is_sealed(self, draws: Draws) -> bool:
+        return False
+
     def pieces(self, draws: Draws, level: int, turn: int) -> Sequence[Draws] | None:
         # With a single row, torch and models take paths of their own.
         picks = (torch.arange(3, device=draws.x.device) + 2 * turn) % len(draws.x)

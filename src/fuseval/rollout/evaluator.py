@@ -25,6 +25,7 @@ from ..flow.evaluator import FlowEvaluator
 from ..flow.sampling import Sampling, sampler_of
 from ..runtime.loading import delivered
 from ..runtime.passes import Pass
+from ..runtime.plan import READ_AHEAD_BYTES
 from .shapes import fitted
 from .trajectories import Stepping, Trajectories
 

@@ -33,17 +33,19 @@ def _is_graph(tensors: Tensors) -> bool:
 
 
 def has_narrow_rows(tensors: Tensors) -> bool:
-    narrow = all(tensor.dim() <= 3 and tensor.numel() <= _NARROW * max(_rows(tensor), 1) for tensor in tensors)
-    return narrow and _is_graph(tensors)
+    return _is_graph(tensors) and all(tensor.numel() <= _NARROW * max(_rows(tensor), 1) for tensor in tensors)
 
 
 def kinds_of(tensors: Tensors) -> list[Hashable]:
-    """Equal for the tensors that one program can take. A graph's may change in any length, as padding does."""
+    """Equal for the tensors that one program can take."""
     for tensor in tensors:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
             raise Unsupported(f"it takes a {type(tensor).__name__} of layout {tensor.layout}")
-    free = _is_graph(tensors)
-    return [(t.dtype, t.device, t.dim(), free or t.shape[1:], t.requires_grad, t.is_leaf) for t in tensors]
+    return [(t.dtype, t.device, _row_shape(t), t.dim(), t.requires_grad, t.is_leaf) for t in tensors]
+
+
+def _row_shape(tensor: Tensor) -> torch.Size:
+    return tensor.shape[:1] if _row_axis(tensor) else tensor.shape[1:]
 
 
 def inputs_of(tensors: Tensors) -> list[Input]:

@@ -92,12 +92,14 @@ class Signature:
         state: Snapshot,
         optimizations: Optimizations,
         entry: Entry,
+        sealed: bool,
     ) -> None:
         self.call = call
         self.spec = spec
         self.modes = modes
         self.state = state
         self.entry = entry
+        self.sealed = sealed
         self.need_grad = [tensor.requires_grad and modes.grad for tensor in tensors]
         self.have_history = not all(tensor.is_leaf for tensor in tensors)
         self.optimizations = optimizations
@@ -117,10 +119,11 @@ class Signature:
         return call
 
     def pays(self, tensors: Tensors, calls: float) -> bool:
-        """Whether a pass of that many such calls is not clearly slower than a plain one, with the look that it takes."""
+        """Whether a pass of that many such calls, with the trace that it takes, is no slower than a plain one."""
         bound = self.forward(*tensors)[1]
         look = LOOK_SECONDS_PER_STEP * len(bound.recording.trace.steps) / calls
-        repeats = RECOMPUTATION if any(bound.recording.structure.outputs_need_grad) else 1
+        recording = bound.recording
+        repeats = RECOMPUTATION if any(recording.structure.outputs_need_grad) and not recording.differentiates else 1
 
         def seconds(compiled: bool) -> float:
             inputs = [tensor.detach().clone() for tensor in tensors]
@@ -132,7 +135,7 @@ class Signature:
             took = now(tensors[0].device) - begin
             return repeats * (took + look) if compiled else took
 
-        return first_not_slower([True, False], seconds)
+        return first_not_slower([True, False], seconds, margin=1)
 
     @property
     def looks(self) -> int:
@@ -160,7 +163,7 @@ class Signature:
         )
 
     def _vet(self, recording: Recording) -> None:
-        if recording.scratch:
+        if recording.scratch and not self.sealed:
             raise Unsupported(f"it leaves a tensor in an attribute, which its caller may read ({recording.scratch[0]})")
         if recording.differentiates and self.have_history:
             raise Unsupported("it takes a gradient, which may run through its caller's code")

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..compiler import Bound, LazyInit, ModelError, Optimizations, Snapshot, Unsupported, describe
 from ..compiler.errors import strict
-from ..compiler.internals import CALL_OVERRIDE, call_with_hooks, is_compiled, is_transformed
+from ..compiler.internals import CALL_OVERRIDE, CallOverride, call_with_hooks, is_compiled, is_transformed
 from ..compiler.tracing.recorder import active_recorder
 from ..ops import backend
 from ..ops.nn.row_program import release_saved_registers
@@ -22,10 +22,10 @@ from .explanation import Explanation, Section, optimizations_of
 from .isolation import roots_of
 from .module_calls import Modes, Signature, TooSmall, runs_as_written
 from .nests import Flattener
-from .plan import CALLS_PER_LOOK, MOST_LAYOUTS, SPARE_FAILURES, Scope
+from .plan import BYTES_PER_LOOK, CALLS_PER_LOOK, MOST_LAYOUTS, SPARE_FAILURES, Scope
 
 
-class ModuleCall:
+class ModuleCall(CallOverride):
     """Stands in for a module's call. Where it runs the module as written, the modules inside get their turn."""
 
     def __init__(self, name: str, module: nn.Module, optimizations: Optimizations, calls: float) -> None:
@@ -37,7 +37,9 @@ class ModuleCall:
         self.as_written: Callable[..., Any] = vars(module).get(CALL_OVERRIDE) or call_with_hooks(module)
         self.state: Snapshot | None = None
         self.signatures: dict[Hashable, Signature] = {}
+        self.sealed = False  # whether no code of the user's runs after it, and so might read its attributes
         self.compiled_calls = 0
+        self.earned = 0.0  # the setbacks that those have repaid
         self.setbacks = 0  # failed runs, and traces after the first
         self.cause: Unsupported | None = None  # of the last setback
         self.used: list[Bound] = []
@@ -58,7 +60,7 @@ class ModuleCall:
 
     @property
     def has_given_up(self) -> bool:
-        return self.setbacks > SPARE_FAILURES + self.compiled_calls // CALLS_PER_LOOK
+        return self.setbacks > SPARE_FAILURES + self.earned
 
     def _is_steady(self) -> bool:
         """Whether to use programs. After a change they are made anew, unless the call before saw a change too."""
@@ -89,7 +91,8 @@ class ModuleCall:
         on_cpu = backend(flattener.tensors[0].device) == "cpp"
         optimizations = self.optimizations if on_cpu else Optimizations(outputs_escape=True)
         try:
-            signature = Signature(self.as_written, spec, flattener.tensors, modes, self.state, optimizations, entry)
+            given = spec, flattener.tensors, modes
+            signature = Signature(self.as_written, *given, self.state, optimizations, entry, self.sealed)
             entry.pays = entry.pays or torch.are_deterministic_algorithms_enabled()
             if not (entry.pays or signature.pays(flattener.tensors, self.calls)):
                 raise Unsupported("it was slower when compiled")
@@ -109,6 +112,11 @@ class ModuleCall:
         self.setbacks += signature.looks - signature.counted
         signature.counted = signature.looks
         self.compiled_calls += 1
+        self.earned += max(1 / CALLS_PER_LOOK, sum(tensor.nbytes for tensor in flattener.tensors) / BYTES_PER_LOOK)
+        if self.has_given_up:  # for good, or each pass would pay for the same traces
+            self.cause = Unsupported("it needs another trace for nearly every call")
+            for known in self.signatures.values():
+                known.entry.refusals = {signature.state.outline(): self.cause}
         return result
 
 
@@ -120,14 +128,19 @@ def _without_traceback(error: Exception) -> Unsupported:
 class CompiledModules:
     """Inside `with modules.installed():`, calls of the model and of its modules on this thread are compiled.
 
-    `skip` is a module that is already known not to compile. `calls` is how often the model is called, if that is known.
+    `skip` is a module that is already known not to compile, and `calls` says how often the model will be called. If it
+    is `sealed`, only our own code runs around the model's call.
     """
 
-    def __init__(self, model: Any, allowed: Optimizations, skip: Any = None, calls: float = math.inf) -> None:
+    def __init__(
+        self, model: Any, allowed: Optimizations, skip: Any = None, calls: float = math.inf, sealed: bool = False
+    ) -> None:
         self.winograd = allowed.winograd
         optimizations = replace(allowed, outputs_escape=True)
         named = {id(module): (name, module) for root in roots_of(model) for name, module in _candidates("", root)}
         self.calls = [ModuleCall(name, part, optimizations, calls) for name, part in named.values() if part is not skip]
+        for call in self.calls:
+            call.sealed = sealed and call.module is model
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:

@@ -255,7 +255,8 @@ class Pass(Generic[B]):
             kernels = "kernels" not in dict(route.plan.dropped)
             allowed = Optimizations(kernels, winograd=kernels and self.workload.winograd)
             calls = self.count * (self.workload.calls_per_batch or math.inf)
-            self.modules[route] = CompiledModules(self.workload.model, allowed, route.skipped_module, calls)
+            sealed = self.workload.is_sealed(batch)
+            self.modules[route] = CompiledModules(self.workload.model, allowed, route.skipped_module, calls, sealed)
         modules = self.modules[route]
         if not modules.winograd:
             return self._as_written(route, batch, modules.installed)

@@ -29,9 +29,11 @@ LEAST_SPLIT_BYTES = 1 << 20
 READ_AHEAD_BYTES = 8 << 20  # of batches that wait to be merged
 # Failed runs of a program that are put up with: these, and one for every two that succeed.
 SPARE_FAILURES = 2
-CALLS_PER_LOOK = 4  # a module may need another trace for so many of its compiled calls, which repay it
-# What each pass spends on a module's trace and its dry run, for each step, where the tensors are small.
-LOOK_SECONDS_PER_STEP = 1.5e-4
+# Another trace of a module is repaid by so many of its compiled calls, or by calls on so many bytes.
+CALLS_PER_LOOK = 4
+BYTES_PER_LOOK = 2 << 20
+# What each pass spends on a module's trace, for each step, where the tensors are small.
+LOOK_SECONDS_PER_STEP = 8e-5
 RECOMPUTATION = 1.4  # a compiled module's backward pass runs its forward pass again
 MOST_LAYOUTS = 32  # of batches in a pass, or of a module's arguments. Further ones run as written
 
@@ -63,14 +65,14 @@ def is_short(calls: float, values: int) -> bool:
     return calls <= FEW_CALLS and values <= SMALL_INPUT
 
 
-def first_not_slower(candidates: Sequence[T], seconds: Callable[[T], float]) -> T:
+def first_not_slower(candidates: Sequence[T], seconds: Callable[[T], float], margin: float = CLEARLY_SLOWER) -> T:
     """The first candidate, unless the next is clearly faster in each timing; and so on down the list.
 
     `seconds` is infinite for one that can't run.
     """
     best = candidates[0]
     for other in candidates[1:]:
-        if not all(seconds(best) > CLEARLY_SLOWER * seconds(other) for _ in range(TIMINGS)):
+        if not all(seconds(best) > margin * seconds(other) for _ in range(TIMINGS)):
             break
         best = other
     return best

@@ -71,6 +71,9 @@ class Workload(Protocol[B]):
     def roots(self, like: B) -> Sequence[Any]:
         """The user's objects and functions that a call runs."""
 
+    def is_sealed(self, batch: B) -> bool:
+        """Whether only our own code runs around the call of `model`."""
+
     def plain(self, batch: B) -> Outputs:
         """The results of one of `Batch.calls()`, from the user's own code."""
 

@@ -422,6 +422,7 @@ _BY_NAME: dict[str, _Rule] = {
     "view_as_real": _Analysis._same_rows,
     "view_as_complex": _Analysis._same_rows,
     "diagonal": _Analysis._permute,
+    "diagonal_backward": _Analysis._permute,
 }
 _BY_FAMILY: dict[Family | None, _Rule] = {
     Family.POINTWISE: _Analysis._pointwise,

@@ -20,6 +20,7 @@ from .indices import trust_indices
 from .layers import multiply_in_bfloat16, use_layer_kernels
 from .layouts import restore_layouts
 from .moments import use_moments
+from .norms import spell_out_norms
 from .products import use_product_kernels
 from .rules import rewrite
 from .strides import follow_strides
@@ -47,6 +48,7 @@ class Pass(NamedTuple):
 PASSES = [
     Pass("indices", lambda graph, _: trust_indices(graph)),
     Pass("time", lambda graph, _: tabulate_time(graph)),
+    Pass("norms", lambda graph, _: spell_out_norms(graph), "row_fusion"),
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd, o.outputs_escape), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
     Pass("libraries", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),

@@ -14,11 +14,12 @@ from ...ops.nn.primitives import Primitive, Reduction
 from ..emitter import FULL
 from ..formulas import formula_of
 from ..ir import Expr
-from ..nodes import added, instead, is_tensor, meta_of, shape_of, stage, typed
+from ..nodes import added, instead, is_tensor, meta_of, name_of, shape_of, stage, typed
 from ..sizes import Dim, Inexact, Shape, magnitude, product, quotient, reshaped_strides
 from ..views import EXPAND, PERMUTE, RESHAPE, dense_strides, memory_order
 
 _FEWEST_CHANNELS = 8  # in the rows of a chain with no layer; torch is as fast on narrower ones
+_SLOW_IN_TORCH = "_safe_softmax", "var", "std"  # any other op gains nothing by itself
 
 
 class _Unfit(Exception):
@@ -84,7 +85,7 @@ def _start_without_a_layer(node: fx.Node, position: dict[fx.Node, int], taken: s
             chains.append((chain.longest(node, position), chain))
     if chains:
         nodes, chain = max(chains, key=lambda pair: (len(pair[0]), -pair[1].copied))
-        if sum(member.target not in (RESHAPE, PERMUTE) for member in nodes) > 1:
+        if sum(member.target not in (RESHAPE, PERMUTE) for member in nodes) > 1 or name_of(node) in _SLOW_IN_TORCH:
             chain.replace(nodes, position)
 
 

@@ -4,6 +4,7 @@ A value can then reach Python only as the result of an op, which is recorded. Ev
 """
 
 import gc
+import operator
 import threading
 import weakref
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from ..errors import GuardFailure, LazyInit, Unsupported
 from ..internals import (
+    ITEM,
     DispatchMode,
     Released,
     aten,
@@ -33,6 +35,9 @@ from .trace import INPUT, OUTPUT, WEIGHT, Location, Step, TensorKind, Trace, loc
 # Layers that the passes want as one op. Others that arrive whole are taken apart.
 KEPT_WHOLE = {"pad", "instance_norm"}
 _SHAPE_CHANGES = {"squeeze_", "unsqueeze_", "transpose_", "t_"}
+_MOST_READS = 256  # a call with more is a Python loop over points, whose program would be no faster
+# TorchScript's optimizer calls these on its constants, which arrive as Python numbers.
+_COMPARISONS_OF_CONSTANTS: dict[Any, Any] = {aten.equal.default: operator.eq, ITEM: lambda number: number}
 _TRACED = "_fuseval_traced"  # the attribute of a tensor
 _ACTIVE = threading.local()
 
@@ -104,6 +109,7 @@ class Recorder(DispatchMode):
         self.reads_weights = False  # whether a value that does not vary reached Python, or set a size
         self.trusts_indices = True  # False if the inputs may be made up, so that their indices don't fit together
         self._count = 0
+        self._reads = 0
         self._weight_numbers: dict[int, int] = {}  # by identity
 
     def __enter__(self) -> "Recorder":
@@ -139,6 +145,8 @@ class Recorder(DispatchMode):
         schema = schema_of(op)
         if op.namespace == "profiler":
             return op(*args, **kwargs)
+        if op in _COMPARISONS_OF_CONSTANTS and not any(isinstance(arg, Tensor) for arg in args):
+            return _COMPARISONS_OF_CONSTANTS[op](*args)
         if schema.composite and schema.name not in KEPT_WHOLE:
             DispatchMode.__enter__(self)
             try:
@@ -161,6 +169,8 @@ class Recorder(DispatchMode):
         memories: list[Memory] = []
         arguments, values = self._encode(args, integers, floats, memories)
         keywords, options = self._encode(kwargs.values(), integers, floats, memories) if kwargs else ((), [])
+        if op is aten.add.Tensor and not kwargs and len(memories) == 2 and in_backward_pass():
+            arguments = tuple(sorted(arguments))  # autograd adds two gradients in either order
         keywords = tuple(zip(kwargs, keywords, strict=True))
         varies = any(memory.varies for memory in memories)
         if varies and not self.trusts_indices and _is_custom_with_indices(op, [values, options]):
@@ -177,6 +187,9 @@ class Recorder(DispatchMode):
         packed = isinstance(result, list | tuple)
         results = list(result) if packed else [result]
         if not any(isinstance(item, Tensor) for item in results):
+            self._reads += 1
+            if self._reads > _MOST_READS:
+                refuse("the model reads values on the host in a loop, which is too long to trace")
             if not varies:
                 self.reads_weights = True
                 return result  # a constant, which shows in the arguments that it leads to

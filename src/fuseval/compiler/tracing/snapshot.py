@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from ..generators import GENERATORS, get_state, same_state, set_state
-from ..internals import BOOKKEEPING, FORWARD_STATE, global_hooks
+from ..internals import BOOKKEEPING, FORWARD_STATE, CallOverride, global_hooks, scripted_attributes
 
 ABSENT: Any = object()
 _LONG = 256  # the items of a longer container are compared but not followed, and a larger array is left out
@@ -59,6 +59,23 @@ class _Entries:
             self.owner[name] = value
         else:
             setattr(self.owner, "cell_contents" if isinstance(self.owner, types.CellType) else name, value)
+
+
+class _ScriptedEntries(_Entries):
+    """The tensors and numbers of a TorchScript module. C++ makes a number anew each time, so an equal one is reused."""
+
+    def __init__(self, owner: Any, names: list[str]) -> None:
+        super().__init__(owner, names)
+        self.numbers = [getattr(owner, name) for name in names]
+
+    def __iter__(self) -> Iterator[Any]:
+        for name, old in zip(self.names, self.numbers, strict=True):
+            new = getattr(self.owner, name)
+            yield old if _are_equal_scalars(old, new) else new
+
+
+def _are_equal_scalars(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and type(a) in _SCALARS and a == b
 
 
 class Snapshot:
@@ -141,7 +158,10 @@ class Snapshot:
                 self._queue += [(name, value) for value in state[key].values() if type(value) not in _INERT]
         if isinstance(module, torch.jit.ScriptModule):
             self.scripted.append(module)
-            self.is_complete = False
+            names = scripted_attributes(module)
+            plain = [key for key in names or () if isinstance(getattr(module, key, ABSENT), (*_SCALARS, Tensor))]
+            self.is_complete &= plain == names
+            self._hold(name, _ScriptedEntries(module, plain))
             self._queue += [(name, child) for child in module.children()]
             return
         self._queue.append((name, type(module)))
@@ -208,7 +228,8 @@ class Snapshot:
 
     def digest(self) -> int:
         """Equal, as a rule, for snapshots of the same state."""
-        return hash(tuple([value if type(value) in _SCALARS else id(value) for value in self._values]))
+        values = [value for value in self._values if not isinstance(value, CallOverride)]
+        return hash(tuple([value if type(value) in _SCALARS else id(value) for value in values]))
 
     def _moved(self) -> list[tuple[str, Any, Any]]:
         def same(thing: Any, state: Any) -> bool:
@@ -232,7 +253,7 @@ class Snapshot:
             changes = [
                 Change(".".join(filter(None, (name, key))) if isinstance(key, str) else name, old, new, key)
                 for key, old, new in pairs
-                if old is not new and not (type(old) is type(new) and type(old) in _SCALARS and old == new)
+                if old is not new and not _are_equal_scalars(old, new)
             ]
             yield container, before, changes
 
