@@ -22,7 +22,8 @@ Floats paired(Floats, Floats) { std::abort(); }
 #endif
 
 // With `Pairs`, each float of the factors holds two bfloat16 values that follow each other along the depth.
-template <class T, bool Pairs = false>
+// `Usual` factors are dense rows and a packed matrix. With constant steps, a narrow tile is a tenth faster.
+template <class T, bool Usual, bool Pairs = false>
 struct Product {
   T* out;
   Index out_pitch;
@@ -44,7 +45,7 @@ struct Product {
       for (int r = 0; r < Rows; ++r) sum[r][v] = start;
     }
     const T* in = x.data + row * x.pitch;
-    for (Index k = 0, at = 0; k < depth; ++k, in += x.step, at += right.pitch) {
+    for (Index k = 0, at = 0; k < depth; ++k, in += Usual ? 1 : x.step, at += Usual ? strip : right.pitch) {
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 8
@@ -93,7 +94,7 @@ void multiply_pairs(float* out, const float* x, const float* packed, const float
     }
   }
   const auto weights = Strips<float>::packed(packed, pairs);
-  Product<float, true>{out, columns, {rounded, pitch}, weights, bias, rows, pairs, columns}.run();
+  Product<float, true, true>{out, columns, {rounded, pitch}, weights, bias, rows, pairs, columns}.run();
 }
 
 }  // namespace
@@ -129,7 +130,8 @@ void pack_matrix(T* out, Matrix<T> source, Index depth, Index columns) {
 template <class T>
 void multiply(T* out, Index pitch, Matrix<T> x, Strips<T> weights, const T* bias, Index rows, Index depth,
               Index columns) {
-  Product<T>{out, pitch, x, weights, bias, rows, depth, columns}.run();
+  if (x.step == 1 && weights.pitch == strip) Product<T, true>{out, pitch, x, weights, bias, rows, depth, columns}.run();
+  else Product<T, false>{out, pitch, x, weights, bias, rows, depth, columns}.run();
 }
 
 template void pack_matrix(float*, Matrix<float>, Index, Index);

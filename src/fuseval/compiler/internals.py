@@ -148,7 +148,7 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 
 def scripted_attributes(module: Any) -> list[str] | None:
     """The names of what a TorchScript module holds in C++, its submodules aside. None if torch does not tell."""
-    kind = getattr(module, "_concrete_type", None)
+    kind: Any = getattr(module, "_concrete_type", None)
     return list(kind.get_attributes()) if hasattr(kind, "get_attributes") else None
 
 

@@ -121,9 +121,11 @@ class Planner(Generic[B]):
             if self.earlier and call.look_again(self.earlier, self._tensors(pieces[0], turn)):
                 return plan, call
             accept = has_symbols if plan.level else serves_real_batches
-            with contextlib.suppress(GuardFailure, ModelError):
-                call.look(self._tensors(pieces[0], turn), [self._tensors(piece, turn) for piece in pieces[1:]], accept)
-                return plan, call
+            first, *others = (self._tensors(piece, turn) for piece in pieces)
+            for _ in range(2 if self.state.scripted else 1):  # TorchScript does more in its first run
+                with contextlib.suppress(GuardFailure, ModelError):
+                    call.look(first, others, accept)
+                    return plan, call
             plan = replace(plan, level=plan.level + 1)
         call.look(self._tensors(self.first))
         return plan, call

@@ -231,10 +231,17 @@ class _Analysis:
         _require(source and not any(isinstance(value, Size) for value in node.args))
         if node.args[1] != source.axis:
             return self.result(node, source)
+        is_owner = node.args[0].op == "placeholder" and (source.space, source.points_to) == ("atoms", "structures")
+        if is_owner and node.target is SELECT and node.args[2] == -1:
+            return self._last_structure(node)
         # Any row of the time will do, but only the first and the last are sure to exist.
         first_or_last = node.args[2] in (0, -1) and (node.target is SELECT or shape_of(node)[source.axis] == 1)
         _require(source.uniform and first_or_last)
         return None
+
+    def _last_structure(self, node: fx.Node) -> Pooled:
+        """The atoms come structure by structure, and each structure has one."""
+        return Pooled("other", node, replace(self.rows_in("structures"), offset=-1))
 
     def _pointwise(self, node: fx.Node) -> Rows:
         name = name_of(node)
@@ -278,7 +285,7 @@ class _Analysis:
         if whole and how == "sum" and source.counts:
             return Pooled("other", node, self.rows_in(source.counts))
         if whole and how == "max" and (source.space, source.points_to) == ("atoms", "structures"):
-            return Pooled("other", node, replace(self.rows_in("structures"), offset=-1))  # each has an atom
+            return self._last_structure(node)
         return Pooled(how if whole and not source.points_to else "other", node)
 
     def _select_scatter(self, node: Any) -> Rows:

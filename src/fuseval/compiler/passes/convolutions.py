@@ -35,7 +35,8 @@ def convolution(
         return _pointwise(node, x, weight, bias)
     if groups == 1 and stride == [1, 1] and 1 < inputs <= _FEW_INPUTS and not _resamples(x):
         # With such weights, torch's result is channels-last too.
-        return _with_channels_last(instead(node, node.target, x, added(node, _filters_last, weight), bias, *options))
+        filters = added(node, _filters_last, weight)
+        return _with_channels_last(instead(node, aten.convolution.default, x, filters, bias, *options))
 
     x, sources = _sources(x)
     sources = [[-1] * width + along + [-1] * width for along, width in zip(sources, padding, strict=True)]
@@ -121,7 +122,7 @@ def _upscaling(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None)
     shape = [samples, *grid, *size, outputs]
     biases = bias and added(node, aten.repeat.default, bias, [math.prod(size)])
     factors = _as_points(x), added(node, _by_tap, weight), biases
-    result = shape, contiguous(shape), None, []
+    result: layers.Result = shape, contiguous(shape), None, []
     taps = added(node, layers.linear, result, *factors, outputs * math.prod(size))
     return _with_channels_last(instead(node, _shuffled, taps, list(shape_of(node))))
 

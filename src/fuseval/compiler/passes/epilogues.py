@@ -168,7 +168,7 @@ class _Chain:
             return expr, False
         if expr in known:
             return known[expr]
-        if expr.source:
+        if expr.op is None:
             known[expr] = (expr.source in inlined and self._inlined(expr.source, like)) or self._leaf(expr.source, like)
             return known[expr]
         inputs, widths = zip(*(self._lower(operand, like, known, inlined) for operand in expr.operands), strict=True)
@@ -180,7 +180,7 @@ class _Chain:
         known[expr] = len(self.ops) - 1, self.ops[-1].wide
         return known[expr]
 
-    def _inlined(self, source: fx.Node, like: _Member) -> _Value | None:
+    def _inlined(self, source: Any, like: _Member) -> _Value | None:
         formula = formula_of(source, torch.float32)
         if formula is None or formula.shape != like.shape or any(s in self.members for s in source.all_input_nodes):
             return None

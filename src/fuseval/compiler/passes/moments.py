@@ -13,7 +13,7 @@ from torch import fx
 
 from ...ops.nn import layers
 from ..internals import aten
-from ..nodes import added, arguments_of, instead, meta_of, name_of, shape_of, typed
+from ..nodes import Rules, added, arguments_of, instead, meta_of, name_of, shape_of, typed
 from ..sizes import is_static
 from ..views import PERMUTE, RESHAPE, memory_order
 from .rules import rewrite
@@ -33,8 +33,8 @@ def use_moments(graph: fx.Graph) -> None:
         both = source.target is aten.var_mean.correction
         return _statistic(node, source, ("var", "mean")[position], moments) if both else None
 
-    ops = aten.sum.dim_IntList, aten.mean.dim, aten.var.correction
-    rewrite(graph, {**dict.fromkeys(ops, reduction), operator.getitem: item})
+    rules: Rules = dict.fromkeys([aten.sum.dim_IntList, aten.mean.dim, aten.var.correction], reduction)
+    rewrite(graph, rules | {operator.getitem: item})
 
 
 def _statistic(node: fx.Node, op: Any, name: str, moments: Any) -> fx.Node | None:

@@ -159,7 +159,9 @@ class Snapshot:
         if isinstance(module, torch.jit.ScriptModule):
             self.scripted.append(module)
             names = scripted_attributes(module)
-            plain = [key for key in names or () if isinstance(getattr(module, key, ABSENT), (*_SCALARS, Tensor))]
+            plain = [
+                key for key in names or () if type(getattr(module, key, ABSENT)) in (*_SCALARS, Tensor, nn.Parameter)
+            ]
             self.is_complete &= plain == names
             self._hold(name, _ScriptedEntries(module, plain))
             self._queue += [(name, child) for child in module.children()]
