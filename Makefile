@@ -5,11 +5,11 @@ READY := $(if $(filter .venv/bin,$(BIN)),.venv/.built)
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 RUN ?= build/bench.json
 $(shell mkdir -p build)
-QUICK := not (poisson or batch or mlp-ensemble or nequip or ani or fno or resnet or film or dit or float64 or 256x256 or 000)
+QUICK := not (sampler or poisson or batch or mlp-ensemble or nequip or ani or fno or resnet or film or dit or float64 or 256x256 or 000)
 # AVX2 has to be asked of torch, oneDNN and MKL one by one.
 BUILDS := '' 'ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2' FUSEVAL_BACKEND=torch
 
-.PHONY: demo test test-simulated lint bench bench-counts bench-check bench-smoke bench-wide bench-publish gpu-check sanitize test-integrations dist
+.PHONY: demo test test-simulated lint bench bench-counts bench-check bench-smoke bench-wide bench-publish bench-models gpu-check sanitize test-integrations dist
 
 demo: $(READY)
 	$(BIN)/fuseval demo
@@ -42,14 +42,20 @@ lint: $(READY)
 bench-counts: $(READY)
 	$(BIN)/python benchmarks/counts.py
 
-bench: $(READY) bench-counts
-	$(BIN)/python -m pytest -q benchmarks -m 'not wide' --compiled --benchmark-autosave --benchmark-json $(RUN)
+# The runtimes that flows are raced against. OpenVINO goes without its telemetry package.
+.venv/.runtimes: .venv/.installed
+	.venv/bin/pip install -q onnx==1.24.0 onnxruntime==1.32.0
+	.venv/bin/pip install -q --no-deps openvino==2026.5.1
+	touch $@
+
+bench: $(READY) $(READY:.built=.runtimes) bench-counts
+	$(BIN)/python -m pytest -q benchmarks -m 'not (wide or published)' --compiled --benchmark-autosave --benchmark-json $(RUN)
 
 bench-publish: $(READY)
 	$(BIN)/python benchmarks/results.py publish $(RUN)
 
 bench-check: $(READY) bench-counts
-	$(BIN)/python -m pytest -q benchmarks -m 'not wide' -k '$(QUICK) and not command' --seconds 1.5 --benchmark-quiet \
+	$(BIN)/python -m pytest -q benchmarks -m 'not (wide or published)' -k '$(QUICK) and not command' --seconds 1.5 --benchmark-quiet \
 		--benchmark-json build/check.json
 	$(BIN)/python benchmarks/results.py check build/check.json
 
@@ -61,7 +67,7 @@ bench-wide: $(READY)
 	done
 
 bench-smoke: $(READY)
-	$(BIN)/python -m pytest -q benchmarks -k '$(QUICK)' --benchmark-disable
+	$(BIN)/python -m pytest -q benchmarks -m 'not published' -k '$(QUICK)' --benchmark-disable
 
 gpu-check: $(READY)
 	bash tests/gpu-check.sh $(BIN)
@@ -90,13 +96,20 @@ ENVIRONMENTS := .venv-mace .venv-e3nn .venv-graphs
 
 .venv-%/.installed:
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install -q $(PACKAGES_$*) pytest hypothesis cloudpickle
+	.venv-$*/bin/pip install -q $(PACKAGES_$*) pytest pytest-benchmark hypothesis
 	touch $@
 
 test-integrations: $(ENVIRONMENTS:=/.installed)
 	for environment in $(ENVIRONMENTS); do \
 		$$environment/bin/pip install -q . && $$environment/bin/python -m pytest -q -rs tests/frameworks || exit 1; \
 	done
+
+# Each model runs in a process of its own, so that its first call is one, and a crash of torch.compile costs one row.
+bench-models: $(READY) $(ENVIRONMENTS:=/.installed)
+	rm -rf build/models
+	for environment in $(ENVIRONMENTS); do $$environment/bin/pip install -q . || exit 1; done
+	$(BIN)/python benchmarks/published.py build/models $(ENVIRONMENTS)
+	$(BIN)/python benchmarks/results.py models build/models
 
 dist: $(READY)
 	$(BIN)/python -m build

@@ -20,7 +20,9 @@ def pytest_configure():
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu")
-    parser.addoption("--compiled", action="store_true", help="also race torch.compile, and try the opt-in levers")
+    parser.addoption(
+        "--compiled", action="store_true", help="also race torch.compile and the runtimes, and try the options"
+    )
     parser.addoption("--seconds", type=float, default=3.0, help="to spend on each race, once it is warm")
 
 

@@ -117,7 +117,11 @@ def nemo_transolver():
     return model, call
 
 
-FLOWS = [
-    *(diffusers_unet, diffusers_dit, torchcfm_unet, neuralop_fno, neuralop_uno, neuralop_gino),
-    *(well_convnext, well_avit, nemo_afno, nemo_song_unet, nemo_transolver),
-]
+# By the package that each needs.
+FLOWS = {
+    **dict.fromkeys([diffusers_unet, diffusers_dit], "diffusers"),
+    torchcfm_unet: "torchcfm",
+    **dict.fromkeys([neuralop_fno, neuralop_uno, neuralop_gino], "neuralop"),
+    **dict.fromkeys([well_convnext, well_avit], "the_well"),
+    **dict.fromkeys([nemo_afno, nemo_song_unet, nemo_transolver], "physicsnemo"),
+}

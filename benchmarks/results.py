@@ -2,11 +2,13 @@
 
 python benchmarks/results.py show RUN.json      print its table
 python benchmarks/results.py check RUN.json     fail if a ratio stays well below benchmarks/ratios.json
-python benchmarks/results.py publish RUN.json   rewrite that file, the docs' table and the README's chart
+python benchmarks/results.py publish RUN.json   rewrite that file and the docs' tables
+python benchmarks/results.py models FOLDER      rewrite the table of other packages' models, and the README's chart
 """
 
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,15 @@ from pathlib import Path
 from fuseval.report.tables import as_text
 
 HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "performance.md"
+BASELINES = {
+    "reference": "vs reference",
+    "compiled": "vs `torch.compile`",
+    "onnxruntime": "vs ONNX Runtime",
+    "openvino": "vs OpenVINO",
+    "default": "vs default",
+    "read": "in reads of the input",
+}
 LEAST = 0.6  # of the recorded ratio; noise takes up to a quarter
 RETIMINGS = 2  # a row fails only if it is too slow that many more times, each in a process of its own
 
@@ -32,7 +43,7 @@ def load(path):
 
 def steady_ratio(row):
     """The speed against one read of the inputs, where there is one: a reference that allocates much varies twofold."""
-    return row["ratios"].get("read", row["ratios"]["reference"])
+    return next(row["ratios"][side] for side in ("read", "reference", "default") if side in row["ratios"])
 
 
 def retimed(tests):
@@ -71,31 +82,44 @@ def duration(seconds):
     )
 
 
-def table(path):
-    setting, rows = load(path)
-    lines = [
-        f"Measured on {setting}.",
-        "",
-        "| benchmark | fuseval | vs reference | vs compiled | first call | vs one read |",
-        "|---|--:|--:|--:|--:|--:|",
-    ]
+def table(rows):
+    """With a column for each baseline that a row has."""
+    sides = [side for side in BASELINES if any(side in row["ratios"] for row in rows.values())]
+    lines = [["benchmark", "fuseval", "first call", *map(BASELINES.get, sides)], ["---", *["--:"] * (2 + len(sides))]]
     for name, row in rows.items():
-        cells = [f"{row['ratios'][side]:.1f}×" if side in row["ratios"] else "" for side in ("reference", "compiled")]
-        first = duration(row["first_call"]) if name.startswith(("call", "opt_in")) else ""
-        slower = f"{1 / row['ratios']['read']:.1f}× the time" if "read" in row["ratios"] else ""
-        lines.append(f"| {' | '.join([name, duration(row['seconds']), *cells, first, slower])} |")
-    return "\n".join(lines)
+        ratios = {side: 1 / ratio if side == "read" else ratio for side, ratio in row["ratios"].items()}
+        cells = [f"{ratios[side]:.{1 + (ratios[side] < 2)}f}×" if side in ratios else "" for side in sides]
+        lines.append([name, duration(row["seconds"]), duration(row["first_call"]), *cells])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def rewrite_table(name, setting, rows):
+    """The one between `<!-- name -->` and `<!-- end -->` in the docs."""
+    text = f"Measured on {setting}.\n\n{table(rows)}\n"
+    pattern = rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)"
+    PAGE.write_text(re.sub(pattern, lambda match: match[1] + text + match[2], PAGE.read_text()))
 
 
 def publish(path):
     setting, rows = load(path)
     ratios = {name: float(f"{steady_ratio(row):.3g}") for name, row in rows.items()}
     (HERE / "ratios.json").write_text(json.dumps(ratios, indent=2) + "\n")
-    page = HERE.parent / "docs" / "performance.md"
-    page.write_text(
-        re.sub(r"(?s)(<!-- table -->\n).*(<!-- end -->)", lambda m: f"{m[1]}{table(path)}\n{m[2]}", page.read_text())
-    )
-    chart({name.removeprefix("call "): row["ratios"] for name, row in rows.items() if name.startswith("call")}, setting)
+    calls = {name: row for name, row in rows.items() if name.startswith(("call", "opt_in", "own_sampler"))}
+    rewrite_table("calls", setting, calls)
+    rewrite_table("scoring", setting, {name: row for name, row in rows.items() if name not in calls})
+
+
+def publish_models(folder):
+    runs = list(map(load, sorted(Path(folder).glob("*.json"))))
+    rows = {name: row for _, some in runs for name, row in some.items()}
+    machine = runs[0][0].partition(", torch")[0]
+    rewrite_table("models", machine, rows)
+    chart({name.partition(" ")[2]: row["ratios"] for name, row in rows.items()}, machine)
+    for kind in ("flow", "potential"):
+        ratios = [row["ratios"]["reference"] for name, row in rows.items() if name.startswith(kind)]
+        print(
+            f"{kind}s: {min(ratios):.2f} to {max(ratios):.2f}, geometric mean {statistics.geometric_mean(ratios):.2f}"
+        )
 
 
 def chart(calls, setting):
@@ -103,10 +127,7 @@ def chart(calls, setting):
 
     figure = Figure((7, 1 + 0.3 * len(calls)), layout="constrained")
     axis = figure.subplots()
-    for offset, side, text in (
-        (-0.2, "reference", "the reference"),
-        (0.2, "compiled", "the reference with torch.compile"),
-    ):
+    for offset, side, text in ((-0.2, "reference", "a plain loop"), (0.2, "compiled", "that loop with torch.compile")):
         shown = {position + offset: ratios[side] for position, ratios in enumerate(calls.values()) if side in ratios}
         bars = axis.barh(list(shown), list(shown.values()), 0.4, label=f"over {text}")
         axis.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
@@ -119,4 +140,10 @@ def chart(calls, setting):
 
 
 if __name__ == "__main__":
-    sys.exit({"show": lambda path: print(table(path)), "check": check, "publish": publish}[sys.argv[1]](sys.argv[2]))
+    commands = {
+        "show": lambda path: print(table(load(path)[1])),
+        "check": check,
+        "publish": publish,
+        "models": publish_models,
+    }
+    sys.exit(commands[sys.argv[1]](sys.argv[2]))

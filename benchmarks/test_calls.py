@@ -5,6 +5,7 @@ import copy
 import ase.io
 import flowpde.trainers
 import pytest
+import runtimes
 import torch
 import workloads
 import xnn.common.benchmark as xnn
@@ -24,11 +25,10 @@ UNCOMPILED = {
     "ani",
 }
 OPT_IN = {
-    "burgers": {"precision": "bf16"},
+    "transformer": {"precision": "bf16"},
+    "dit": {"precision": "bf16"},
     "poisson": {"precision": "bf16"},
-    "unet": {"precision": "bf16"},
     "schnet": {"compile": True},
-    "painn": {"compile": True},
 }
 
 
@@ -63,6 +63,8 @@ def test_call(race, request, device, compiled, name):
         torch.set_default_dtype(torch.float64)
         request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     ours, baselines = sides(name, device, None if name in UNCOMPILED else compiled)
+    if compiled and name in workloads.FLOWS and device.type == "cpu":
+        baselines |= runtimes.loops(copy.deepcopy(ours.objective.flow.model), ours.data_loader, ours.ensemble_size)
     race(ours, **baselines)
 
 
@@ -70,8 +72,27 @@ def test_call(race, request, device, compiled, name):
 def test_opt_in(race, device, compiled, name):
     if not compiled:
         pytest.skip("needs --compiled")
-    ours, baselines = sides(name, device, None, **OPT_IN[name])
-    race(ours, **baselines)
+    race(sides(name, device, None, **OPT_IN[name])[0], default=sides(name, device, None)[0])
+
+
+class OwnSampler:
+    """An Euler loop that the evaluator can't see into."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def sample(self, condition, n_steps, solver, x_init):
+        x = x_init
+        for step in range(n_steps):
+            x = x + self.model(x, condition.flatten(1), x.new_full((len(x), 1), step / n_steps)) / n_steps
+        return x
+
+
+@pytest.mark.parametrize("name", ["unet", "dit", "poisson"])
+def test_own_sampler(race, device, name):
+    objective, loader, options = workloads.flow(name, device)
+    ours = fuseval.FlowEvaluator(OwnSampler(objective.flow.model), loader, **options)
+    race(ours, default=fuseval.FlowEvaluator(objective, loader, **options))
 
 
 @pytest.mark.parametrize("name", ["mlp", "mlp-ensemble", "burgers", "poisson", "unet", "schnet", "painn"])

@@ -15,7 +15,7 @@ from .report import Report
 from .rollout.evaluator import RolloutEvaluator
 from .runtime.modules import accelerated
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AtomisticEvaluator",
     "Convention",

@@ -268,7 +268,7 @@ def test_a_potential_with_a_registered_metric_keeps_its_cache(shared, tmp_path, 
     assert report.metrics == pytest.approx(evaluator(), rel=1e-5) and report.standard_errors["energy_mae"] > 0
 
 
-def test_the_worker_keeps_its_plan(shared):
+def test_the_worker_keeps_its_plan(every_optimization, shared):
     class Inspected(FlowEvaluator):
         def __call__(self):
             from fuseval.runtime.cache import _CACHES

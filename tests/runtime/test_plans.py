@@ -11,6 +11,7 @@ from toys import Net, Springs, fields, molecules, scope, used
 
 from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField, collect_predictions
 from fuseval.compiler import CompiledCall, program, variants
+from fuseval.compiler.passes import PASSES
 from fuseval.ops.nn import layers
 from fuseval.runtime import planner
 from fuseval.runtime.plan import first_not_slower
@@ -181,4 +182,4 @@ def test_one_switch_prints_the_graph_after_each_pass(every_optimization, monkeyp
     flow()()
     first, *_, last = capsys.readouterr().err.split("--- after ")[1:]
     assert first.startswith("trace") and "= tanh(" in first
-    assert last.startswith("epilogues") and "= tanh(" not in last and "= linear(" in last
+    assert last.startswith(PASSES[-1].name) and "= tanh(" not in last and "= linear(" in last

@@ -69,11 +69,6 @@ def _gelu_backward(gradient: Expr, x: Expr, approximate: str = "none") -> Expr:
     return _unless(None if approximate == "none" else approximate, gradient * slope)
 
 
-def _silu_backward(gradient: Expr, x: Expr) -> Expr:
-    gate = sigmoid(x)
-    return gradient * gate * (x * (1 - gate) + 1)
-
-
 def _softplus(x: Expr, beta: float = 1, threshold: float = 20) -> Expr:
     scaled = x * beta
     return where(scaled > threshold, x, log1p(exp(scaled)) * (1 / beta))
@@ -163,7 +158,6 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "leaky_relu_backward": lambda gradient, x, slope, is_result: where(x > 0, gradient, gradient * slope),
     "sigmoid_backward": lambda gradient, y: gradient * y * (1 - y),
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
-    "silu_backward": _silu_backward,
     "gelu_backward": _gelu_backward,
     "softplus_backward": _softplus_backward,
     "elu_backward": _elu_backward,

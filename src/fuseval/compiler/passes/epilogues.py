@@ -64,7 +64,7 @@ def fuse_epilogues(graph: fx.Graph) -> None:
         if node.users and len(nodes := chain.longest(node, position)) > 1:
             chain.replace(nodes, position)
     for node in list(graph.nodes):
-        if node in position and node not in taken and node.users and typed(node) and formula_of(node, torch.float32):
+        if node in position and node not in taken and node.users and formula_of(node, torch.float32):
             _start_without_a_layer(node, position, taken)
 
 
@@ -85,7 +85,8 @@ def _start_without_a_layer(node: fx.Node, position: dict[fx.Node, int], taken: s
             chains.append((chain.longest(node, position), chain))
     if chains:
         nodes, chain = max(chains, key=lambda pair: (len(pair[0]), -pair[1].copied))
-        if sum(member.target not in (RESHAPE, PERMUTE) for member in nodes) > 1 or name_of(node) in _SLOW_IN_TORCH:
+        fewest = 1 if name_of(node) in _SLOW_IN_TORCH else 2
+        if sum(member.target not in (RESHAPE, PERMUTE) for member in nodes) >= fewest:
             chain.replace(nodes, position)
 
 
