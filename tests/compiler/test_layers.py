@@ -88,7 +88,7 @@ def test_convolution(size, samples, inputs, outputs, data):
     check(
         lambda x, *weights: convolve(x, *weights, stride, padding, dilation),
         *(torch.randn(samples, inputs, *grid), filters(outputs, inputs, *size), torch.randn(outputs)),
-        ops=None if inputs <= 4 else ["convolution"],
+        ops=None if inputs <= 4 or outputs == 1 else ["convolution"],
         tolerance=1e-5,
     )
 
@@ -108,6 +108,21 @@ def test_depthwise_convolution(size, channels, mode, data):
 
     arguments = torch.randn(2, channels, *grid), filters(channels, 1, *size), torch.randn(channels)
     check(layer, *arguments, ops=["depthwise"])
+
+
+def test_a_convolution_to_one_channel():
+    arguments = torch.randn(2, 20, 9, 11), filters(1, 20, 5, 5), torch.randn(1)
+    check(lambda *a: F.conv2d(*a, padding=2).tanh(), *arguments, ops=["depthwise", "linear"])
+
+
+def test_a_spectrum_that_is_a_sum_of_padded_corners():
+    def layer(x):
+        spectrum = torch.fft.rfft2(x)
+        return torch.fft.irfft2(
+            F.pad(spectrum[..., :3, :2], (0, 7, 0, 13)) + F.pad(spectrum[..., -3:, :2], (0, 7, 13, 0))
+        )
+
+    assert check(layer, torch.randn(2, 3, 16, 16))[-1] == "_from_few_modes"
 
 
 @pytest.mark.parametrize(("groups", "kernel"), [(2, True), (4, True), (8, False)])
@@ -163,7 +178,8 @@ def test_transposed_convolution(size, options):
 def test_a_pointwise_convolution_stays_channels_first_beside_an_fft(inputs, outputs, grid, biased):
     convolve, bias = getattr(F, f"conv{len(grid)}d"), torch.randn(outputs) if biased else None
     arguments = torch.randn(2, inputs, *grid), filters(outputs, inputs, *[1] * len(grid)), bias
-    check(lambda *a: F.gelu(convolve(*a)), *arguments, ops=["_points", "linear"])
+    check(lambda *a: F.gelu(convolve(*a)), *arguments, ops=["mix_planes"])
+    check(lambda *a: F.group_norm(convolve(*a), 1), *arguments, ops=["_points", "linear", "group_norm"], tolerance=1e-4)
     check(lambda *a: torch.fft.rfft(F.gelu(convolve(*a))), *arguments, ops=["mix_planes", "_fft_r2c"])
 
 
@@ -230,13 +246,13 @@ def test_attention_that_is_written_out(batch, weights, kernel):
 @pytest.mark.parametrize("members", [1, 3])
 def test_a_group_norm_that_is_written_out(offset, members):
     def block(x, weight, gain):
-        y = F.conv2d(x, weight) + offset
+        y = F.conv2d(x, weight, padding=1) + offset
         groups = y.reshape(2, 8, members, 6, 7)
         variance = groups.var([2, 3, 4], keepdim=True)
         y = (groups - groups.mean([2, 3, 4], keepdim=True)) * (variance + 1e-5).rsqrt()
         return F.silu(y.reshape(2, -1, 6, 7) * gain)
 
-    weights = filters(8 * members, 5, 1, 1), torch.randn(8 * members, 1, 1)
+    weights = filters(8 * members, 5, 3, 3), torch.randn(8 * members, 1, 1)
     names = check(block, torch.randn(2, 5, 6, 7), *weights, tolerance=1e-6 + 2e-7 * offset)
     assert names.count("moments") == 1 and names[-1] == "pointwise" and not {"sub", "silu"} & set(names)
 
@@ -296,6 +312,9 @@ def test_a_spectral_convolution(norm, layout, grid, rows, columns):
         lambda x: torch.fft.rfft2(x, dim=(3, 2))[..., :2, :2],
         lambda x: torch.fft.rfft2(x).mul_(2)[..., :2, :2],
         lambda x: torch.fft.irfft2(torch.fft.rfft2(x)),
+        lambda x: torch.fft.irfft2(
+            F.pad((s := torch.fft.rfft2(x))[..., :3, :2], (0, 7, 0, 13)) + F.pad(s[..., 2:5, :2], (0, 7, 2, 11))
+        ),
         lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * 0),
         lambda x: torch.fft.irfft2(torch.fft.rfft2(x)[..., :2].conj(), (16, 16)),
         lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * (torch.arange(16) % 7 == 1)[:, None]),

@@ -129,7 +129,7 @@ class Signature:
             inputs = [tensor.detach().clone() for tensor in tensors]
             begin = now(tensors[0].device)
             try:
-                (self.forward if compiled else self._function)(*inputs)
+                (self._compiled_outputs if compiled else self._function)(*inputs)
             finally:
                 self.state.restore()
             took = now(tensors[0].device) - begin
@@ -174,13 +174,18 @@ class Signature:
     def has_same_weights(self) -> bool:
         return all(witness.is_unchanged() for witness in self.witnesses.values())
 
+    def _compiled_outputs(self, *tensors: Tensor) -> tuple[list[Tensor], Bound]:
+        """In memory of their own, and laid out as the module would leave them."""
+        outputs, bound = self.forward(*tensors)
+        orders = bound.recording.structure.orders
+        return [in_order(value, order) for value, order in zip(_owned(outputs, bound), orders, strict=True)], bound
+
     def __call__(self, flattener: Flattener) -> Any:
         tensors = flattener.tensors
-        outputs, bound = self.forward(*tensors)
+        outputs, bound = self._compiled_outputs(*tensors)
         if bound not in self.witnesses:
             self.witnesses[bound] = WeightWitness(bound.recording.weights)
         results: Results = bound.recording.structure
-        outputs = [in_order(value, order) for value, order in zip(_owned(outputs, bound), results.orders, strict=True)]
         for tensor, before, after in zip(tensors, self.need_grad, results.inputs_need_grad, strict=True):
             if before != after:
                 tensor.requires_grad_(after)

@@ -45,6 +45,8 @@ def convolution(
     if groups == outputs > 1 and inputs == 1:
         taps = added(node, _taps_first, weight)
         return as_layer(node, layers.depthwise, outputs, strides, x, taps, bias, _indices(geometry))
+    if groups == outputs == 1 and inputs >= _WINOGRAD_CHANNELS:
+        return _to_one_channel(node, x, weight, bias, _indices(geometry))
     extent = (1, 1) if node in exact or inputs < _WINOGRAD_CHANNELS else layers.transformed(size, stride)
     if groups > 1 and (groups > _FEW_GROUPS or extent == (1, 1)):
         return None
@@ -58,6 +60,18 @@ def convolution(
 def _with_channels_last(node: fx.Node) -> fx.Node:
     node.meta["tensor"] = meta_of(node)._replace(strides=tuple(channels_last(shape_of(node))))
     return node
+
+
+def _to_one_channel(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, geometry: Tensor) -> fx.Node:
+    """A matrix product would use one lane of a vector. So each input is filtered by itself, and all are summed."""
+    samples, _, *grid = shape_of(node)
+    shape = [product([samples, *grid]), shape_of(x)[1]]
+    taps = added(node, _taps_first, added(node, aten.transpose.int, weight, 0, 1))
+    result: layers.Result = shape, contiguous(shape), None, []
+    filtered = added(node, layers.depthwise, result, x, taps, None, geometry, shape=shape)
+    filtered.meta["channels"] = shape[1]
+    ones = added(node, layers.pack, torch.ones(shape[1], 1, dtype=torch.float32, device="cpu"))
+    return as_layer(node, layers.linear, 1, None, filtered, ones, bias, 1)
 
 
 def _taps_first(weight: Tensor) -> Tensor:
@@ -103,11 +117,23 @@ def _sources(x: Any) -> tuple[fx.Node, list[list[int]]]:
 
 def _pointwise(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
     shape = shape_of(node)
-    # An FFT would copy a channels-last image, and so would each change between the two layouts.
-    if any(node.graph.find_nodes(op="call_function", target=transform) for transform in (RFFT, INVERSE_RFFT)):
+    if _stays_channels_first(node.graph, x):
         return as_layer(node, layers.mix_planes, math.prod(shape[2:]), None, x, weight, bias)
     packed = added(node, _by_tap, added(node, aten.transpose.int, weight, 0, 1))
     return as_layer(node, layers.linear, shape[1], channels_last(shape), _as_points(x), packed, bias, shape[1])
+
+
+def _stays_channels_first(graph: fx.Graph, x: fx.Node) -> bool:
+    """An FFT would copy a channels-last image. So would the change of layout, which only a wider filter repays."""
+
+    def calls(*targets: Any) -> list[fx.Node]:
+        return [node for target in targets for node in graph.find_nodes(op="call_function", target=target)]
+
+    wider = any(math.prod(shape_of(node.args[1])[2:]) > 1 for node in calls(aten.convolution.default))
+    others = calls(
+        layers.convolution, layers.depthwise, layers.linear, layers.group_norm, aten.native_group_norm.default
+    )
+    return bool(calls(RFFT, INVERSE_RFFT)) or (meta_of(x).strides[-1] == 1 and not wider and not others)
 
 
 def _as_points(image: fx.Node) -> fx.Node:

@@ -142,6 +142,10 @@ def _only_places(node: Any, first: int) -> bool:
     return alike and bool(axes) and all(axis % rank >= first for axis in axes)
 
 
+def _is_plain_sum(node: Any) -> bool:
+    return name_of(node) == "add" and not node.kwargs and list(map(shape_of, node.args)) == [shape_of(node)] * 2
+
+
 def _origins(spectrum: fx.Node, first: int) -> tuple[list[fx.Node], Tensor]:
     """The blocks that were placed in a spectrum, and for each mode its number among theirs; 0 for a zero."""
     blocks: list[fx.Node] = []
@@ -155,6 +159,10 @@ def _origins(spectrum: fx.Node, first: int) -> tuple[list[fx.Node], Tensor]:
             return torch.zeros(shape, dtype=torch.int64, device="cpu")
         if _only_places(node, first) and all(map(is_tensor, node.all_input_nodes)):
             return node.target(*fx.map_arg(node.args, numbered), **node.kwargs)
+        if _is_plain_sum(node):
+            first_part, second_part = map(numbered, node.args)
+            if not (first_part * second_part).any():
+                return first_part + second_part
         blocks.append(node)
         count += math.prod(shape)
         return torch.arange(count - math.prod(shape), count, device="cpu").view(shape) + 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import random
 import re
 import weakref
@@ -152,9 +153,11 @@ def _cause(error: Exception, recorder: Recorder) -> tuple[type[Unsupported], str
 
 
 def _is_memo(change: Change, inputs: Inputs) -> bool:
-    """Whether a dict has gained an entry without tensors, under a key that holds the length of an input."""
+    """Whether a dict has gained a plain function; or no tensor, under a key that holds the length of an input."""
     if change.old is not ABSENT or any(isinstance(value, Tensor) for value in tree_flatten(change.new)[0]):
         return False
+    if isinstance(change.key, tuple) and inspect.isroutine(change.new) and not getattr(change.new, "__closure__", None):
+        return True
     lengths = {str(len(value)) for value, _ in inputs if value.dim()}
     parts = [part for part in tree_flatten(change.key)[0] if isinstance(part, int | str | torch.Size)]
     return not lengths.isdisjoint(re.findall(r"\d+", repr(parts)))
