@@ -30,6 +30,7 @@ CALLS = {
     "sub": lambda x, y: torch.sub(x, y, alpha=3),
     "rsub": lambda x, y: 2 - x,
     "addcmul": lambda x, y: torch.addcmul(x, x, y, value=0.5),
+    "lerp": lambda x, y: x.lerp(y, 0.25).lerp(x, 0.75).lerp(y, y / 6),
     "pow": lambda x, y: (x.abs() + 0.1) ** (y / 9) + x**3 + (x * x + 1) ** -1.5,
     "acos": lambda x, y: (x / 9.1).acos(),
     **{name: getattr(torch, name) for name in ("mul", "div", "maximum", "minimum", "gt", "ge", "lt", "le")},
@@ -49,6 +50,7 @@ CALLS = {
     "_prelu_kernel": lambda x, y: F.prelu(x, torch.tensor([0.25], dtype=x.dtype)),
     "gelu": lambda x, y: F.gelu(x) + F.gelu(y, approximate="tanh"),
     "softplus": lambda x, y: F.softplus(x, 2, 5),
+    "threshold": lambda x, y: F.threshold(x, 1, -2),
     "celu": lambda x, y: F.celu(x, 2),
     "threshold_backward": gradient(F.relu),
     **{f"{n}_backward": gradient(getattr(F, n)) for n in ("leaky_relu", "sigmoid", "tanh", "gelu", "elu")},
@@ -84,3 +86,12 @@ def test_primitives_far_from_zero_and_on_special_values(function):
     call, names = compiled(lambda x: {"y": -function(x)}, [torch.rand_like(x)], kernels=True)
     assert names == ["pointwise"]
     torch.testing.assert_close(call([x])["y"], -function(x.double()).float(), rtol=3e-6, atol=1e-37, equal_nan=True)
+
+
+def test_lerp_gives_its_ends_exactly() -> None:
+    x = torch.randn(4, 16) * 1e6
+    end = torch.randn(4, 16)
+    weight = torch.randint(2, (4, 16)).float()
+    call, names = compiled(lambda x, end, weight: {"y": -x.lerp(end, weight)}, [x, end, weight], kernels=True)
+    assert names == ["pointwise"]
+    assert torch.equal(call([x, end, weight])["y"], -torch.where(weight == 1, end, x))

@@ -50,6 +50,16 @@ def _power(x: Any, exponent: Any) -> Expr:
     return x if exponent == 1 else _power(x * x, exponent // 2) * (x if exponent % 2 else 1)
 
 
+def _lerp(x: Expr, end: Expr, weight: Expr | float) -> Expr:
+    """It starts from the nearer end, as torch does, so that weights of 0 and 1 give the ends exactly."""
+    span = end - x
+    from_start = span * weight + x
+    from_end = span * (weight - 1) + end
+    if isinstance(weight, Expr):
+        return where(weight < 0.5, from_start, from_end)
+    return from_start if weight < 0.5 else from_end
+
+
 def _expm1(x: Expr) -> Expr:
     """Near zero it is 2 tanh(x/2) / (1 - tanh(x/2)), which does not cancel."""
     half = apply(Primitive.tanh, x * 0.5)
@@ -118,6 +128,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "mul": operator.mul,
     "div": lambda a, b, rounding_mode=None: _unless(rounding_mode, a / b),
     "addcmul": lambda x, a, b, value=1: a * value * b + x,
+    "lerp": _lerp,
     "neg": operator.neg,
     "abs": lambda x: maximum(x, -x),
     "sgn": lambda x: (x > 0) - (x < 0),
@@ -143,6 +154,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     # Activations.
     **{name: _primitive(name) for name in ("tanh", "sigmoid", "silu")},
     "relu": lambda x: maximum(x, 0),
+    "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
     "softshrink": lambda x, width=0.5: x - _clamp(x, -width, width),
