@@ -15,6 +15,7 @@ from ..triton import AROUND_PRODUCTS, fuse_for_triton
 from .epilogues import fuse_epilogues
 from .fourier import truncate_transforms
 from .hoisting import tabulate_time
+from .identities import drop_identities
 from .in_place import write_in_place
 from .indices import trust_indices
 from .layers import multiply_in_bfloat16, use_layer_kernels
@@ -47,6 +48,7 @@ class Pass(NamedTuple):
 
 PASSES = [
     Pass("indices", lambda graph, _: trust_indices(graph)),
+    Pass("identities", lambda graph, _: drop_identities(graph)),
     Pass("time", lambda graph, _: tabulate_time(graph)),
     Pass("norms", lambda graph, _: spell_out_norms(graph), "row_fusion"),
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd, o.outputs_escape), "kernels"),
