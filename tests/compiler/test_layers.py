@@ -396,6 +396,30 @@ def test_a_whole_block_becomes_one_kernel():
     check(block, torch.randn(IMAGE), *weights, ops=["_permuted", "convolution"], tolerance=1e-5)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda x: F.interpolate(x, scale_factor=2, mode="bicubic").nan_to_num(),
+        lambda x: x.mean((1, 2)),
+    ],
+)
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_value_that_is_not_finite_stays_where_torch_leaves_it(function, value):
+    x = torch.randn(2, 3, 9, 8)
+    call, _ = compiled(lambda x: {"y": function(x)}, [x.clone()], kernels=True)
+    x[0, 1, 4, 4] = value
+    torch.testing.assert_close(call([x])["y"], function(x), equal_nan=True)
+
+
+def test_counts_stay_whole():
+    def counts(x):
+        return {"y": (x > 0).float().sum(1).long(), "z": ((x > 0).float().mean(1) * 49).long()}
+
+    x = torch.randn(8, 49, 16)
+    torch.testing.assert_close(compiled(counts, [torch.zeros_like(x)], kernels=True)[0]([x]), counts(x))
+
+
 def test_a_loop_of_writes_copies_the_whole_once():
     def filled(x):
         out = torch.zeros_like(x)

@@ -170,3 +170,11 @@ def test_complex_fields():
     assert score_fields(prediction, y, list(expected.expected), normalizer=(1, 3), target_normalized=False) == expected
     with pytest.raises(TypeError, match="real fields"):
         score_ensemble(torch.stack([prediction, target]), target)
+
+
+def test_the_cosine_at_a_pole_is_a_weight_of_zero():
+    prediction, target = torch.randn(2, 3, 1, 9, 8)
+    weights = torch.linspace(-90, 90, 9).deg2rad().cos()[:, None]
+    assert weights.min() < 0
+    inner = score_fields(prediction[:, :, 1:-1], target[:, :, 1:-1], "rmse", weights=weights[1:-1])
+    assert score_fields(prediction, target, "rmse", weights=weights) == pytest.approx(inner)

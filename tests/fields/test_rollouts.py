@@ -254,3 +254,14 @@ def test_plots(grid, tmp_path):
     assert line.get_ydata() == pytest.approx(by_lead(evaluator, "rel_l2"))
     assert len(report.plot(kind="spectra").axes) == 2
     assert len(report.plot(kind="strip").axes) == (18 if len(grid) == 2 else 12)
+
+
+def test_a_history_that_is_too_long_for_the_model_names_the_call():
+    with pytest.raises(RuntimeError) as caught:
+        RolloutEvaluator(network(), loader(trajectories(history=3)))()
+    assert "model(condition) with condition of shape (4, 6," in caught.value.__notes__[0]
+
+
+def test_increments_are_no_scale():
+    with pytest.raises(TypeError, match=r"increments is 0\.1"):
+        RolloutEvaluator(network(), loader(trajectories()), increments=0.1)()

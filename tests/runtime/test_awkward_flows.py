@@ -55,6 +55,14 @@ def caching_by_identity(m, v, x, c, t):
     return v + m.cache[1]
 
 
+def writing_to_a_copy_of_the_context(m, v, x, c, t):
+    context = c.tanh()
+    v = v + context
+    changed = context.clone()
+    changed[..., :4] = 0
+    return v * changed
+
+
 def scratching(m, v, x, c, t):
     m.cache = v.tanh()
     return m.cache + x
@@ -176,6 +184,7 @@ ZOO = {
     "DLPack": (lambda m, v, x, c, t: v * float(np.from_dlpack(x).mean()), STEPS_DOWN),
     "written, then read": (lambda m, v, x, c, t: v * torch.zeros(1).add_(c.mean()).tolist()[0], STEPS_DOWN),
     "global counter in a helper": (lambda m, v, x, c, t: v * (1 + Clock.of(m).tick() // 20), STEPS_DOWN),
+    "writes to a copy of the context": (writing_to_a_copy_of_the_context, EVERYTHING),
     "notes by shape": (lambda m, v, x, c, t: v * m.notes.setdefault(f"plan {v.shape}", 2), EVERYTHING),
     "counters by shape": (lambda m, v, x, c, t: v * (1 + m.notes.setdefault(v.shape, Clock()).tick() // 9), STEPS_DOWN),
     "first size noted": (lambda m, v, x, c, t: v * m.notes.setdefault("rows", len(v)), None),

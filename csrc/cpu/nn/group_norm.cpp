@@ -45,7 +45,7 @@ void group_moments(float* mean, float* variance, const float* in, Index points, 
       double drift = 0, square = 0;
       for (Index c = first; c < first + members; ++c) drift += sums[c] * share, square += squares[c] * share;
       const double spread = larger(0.0, square - drift * drift) + epsilon;
-      again |= first_try && !(drift * drift < 4 * spread);
+      again |= first_try && std::isfinite(drift) && !(drift * drift < 4 * spread);
       for (Index c = first; c < first + members; ++c) mean[c] += drift, variance[c] = spread;
     }
   }

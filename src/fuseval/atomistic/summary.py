@@ -45,7 +45,8 @@ def summarise(
         if not sums[:, 0].any():
             raise ValueError(
                 f"{target} was never scored: no batch had both a label for it and a prediction of it. "
-                "Check the labels, the model's outputs and convention=, or leave it out of targets=."
+                f"The batch and the model's result each need the key {target!r}, or the one that convention= names; "
+                "fuseval takes no gradients itself. Or leave it out of targets=."
             )
         if target == "energy" and fit_residual and pairs:
             sums, report.residual_energies = _without_residual(totals, pairs, per_atom)

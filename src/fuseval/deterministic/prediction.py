@@ -12,6 +12,7 @@ from ..compiler.internals import unwrap
 from ..compiler.program import Sizes
 from ..compiler.tracing.tracer import Function
 from ..fields.draws import COMPLEX, Draws, Expected, drawn
+from ..fields.functions import by_default
 from ..fields.scorer import Scorer
 from ..fields.workload import RowWorkload
 from ..runtime.evaluator import placement
@@ -37,7 +38,7 @@ class Prediction(RowWorkload):
 
     def _predict(self, condition: Any) -> Outputs:
         if self.call is None:
-            result = self.model(condition)
+            result = by_default(self.model, condition=condition)
         elif self.keywords:
             result = self.call(self.model, condition[0], **condition[1])
         else:

@@ -1,4 +1,4 @@
-"""Calls the user's metrics and maps with the keywords that they declare."""
+"""Calls the user's models, metrics and maps."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,6 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from ..compiler.internals import tree_flatten, tree_unflatten
+
+
+def by_default(model: Any, **inputs: Any) -> Any:
+    """`model(*inputs)`, as it is called when there is no `call=`. An error gets a note that says so."""
+    try:
+        return model(*inputs.values())
+    except (RuntimeError, TypeError, ValueError) as error:
+        shapes = [f"{name} of shape {tuple(x.shape)}" for name, x in inputs.items() if isinstance(x, Tensor)]
+        note = f"fuseval called model({', '.join(inputs)}) with {', '.join(shapes)}. For another call, pass call=."
+        vars(error).setdefault("__notes__", []).append(note)  # `add_note` needs Python 3.11
+        raise
 
 
 def declared(function: Callable[..., Any] | None) -> frozenset[str]:

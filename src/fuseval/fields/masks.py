@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .layouts import LAYOUTS, Layout, ask_for_layout
 
+_ROUNDING = 1e-6  # a weight may be negative by this share of the largest, as the cosine at a pole is
+
 
 def boolean_mask(values: Any) -> Tensor:
     """True where `values` is nonzero. Values that could be meant as weights are refused.
@@ -51,9 +53,10 @@ def mask_and_weights(mask: Any, weights: Any, target: Tensor, layout: Layout) ->
             "point of a grid, the same in all channels."
         )
     least, most = map(float, given.aminmax())
-    if not (least >= 0 and 0 < most < math.inf):
+    if not (least >= -_ROUNDING * most and 0 < most < math.inf):
         raise ValueError(f"weights range from {least:g} to {most:g}; expected finite numbers of at least 0, not all 0.")
-    if least == 0:
+    if least <= 0:
+        weights = weights.clamp(min=0)
         mask = weights > 0 if mask is None else mask & (weights > 0).to(mask.device)
     return mask, weights
 
@@ -70,7 +73,7 @@ def _aligned(values: Tensor, subject: str, target: Tensor, layout: Layout) -> Te
     if aligned is None:
         raise ValueError(
             f"{subject} shape {tuple(values.shape)}; for a target of shape {tuple(target.shape)} expected the same, "
-            "the same without channels, or the grid alone. Any axis may have size 1. If the target's channels do not "
-            "come first, pass layout=."
+            "the same without channels, or the grid alone. Any axis may have size 1, as in (latitudes, 1). If the "
+            "target's channels do not come first, pass layout=."
         )
     return aligned

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..fields.functions import by_default
 from .solvers import TABLES, integrate, schedule
 
 ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
@@ -24,7 +25,9 @@ class VelocityField(nn.Module):
         self.call = call
 
     def forward(self, x: Tensor, condition: Any, t: Tensor) -> Tensor:
-        return self.model(x, condition, t) if self.call is None else self.call(self.model, x, condition, t)
+        if self.call is None:
+            return by_default(self.model, x=x, condition=condition, t=t)
+        return self.call(self.model, x, condition, t)
 
     def sample(
         self,

@@ -159,7 +159,7 @@ def loader_of(model: str, device: str | None = None, head: str | None = None) ->
     if (match := _FUNCTION.fullmatch(model)) and not Path(model).exists():
         if device or head:
             raise ValueError(f"--device and --head don't reach {model}; set them inside that function")
-        return lambda: _from_function(match["module"], match["function"])
+        return lambda: _from_function(match["module"].removesuffix(".py"), match["function"])
     raise ValueError(
         f"{model} {'is no model that fuseval knows' if Path(model).exists() else 'does not exist'}; expected a model "
         f"of {', '.join(_PACKAGES)} (say which as in xnn:{model}), or module:function that returns an ASE calculator"

@@ -78,6 +78,8 @@ class Report(Tabular):
     @np.errstate(all="ignore")
     def compare(self, other: "Report", confidence: float = 0.95) -> "Comparison":
         """This report minus `other`, paired by sample, with normal confidence intervals."""
+        if not isinstance(other, Report):
+            raise TypeError(f"compare() got a {type(other).__name__}; expected a Report, as from Report.from_json.")
         if not 0 < confidence < 1:
             raise ValueError(f"confidence is {confidence}; expected a fraction, such as 0.95.")
         mine, theirs = np.argsort(self.indices, kind="stable"), np.argsort(other.indices, kind="stable")

@@ -106,6 +106,10 @@ class RolloutEvaluator(FlowEvaluator):
     def _scorer(self) -> Scorer:
         self._check_count("n_leads", 1, optional=True)
         self._check_count("leads_per_call", 1)
+        if not isinstance(self.increments, bool):
+            raise TypeError(
+                f"increments is {self.increments!r}; expected True or False. Scale the model's result in call=."
+            )
         if not self._is_sampled():
             self._refuse_sampling()
         scorer = super()._scorer()

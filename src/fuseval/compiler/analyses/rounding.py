@@ -93,8 +93,12 @@ _KEEP_POSITIVE = {"reshape", "permute", "expand", "_to_copy", "sqrt", "sum", "me
 _LEARNED = {"convolution", "mm", "addmm"}
 
 
-def delicate_values(graph: fx.Graph, outputs_too: bool) -> set[fx.Node]:
-    """The nodes that reach a comparison, a sign, rounding, an index, or a root or a division without an epsilon.
+def is_delicate(node: fx.Node) -> bool:
+    return node.meta.get("delicate", True)
+
+
+def mark_delicate_values(graph: fx.Graph, outputs_too: bool) -> None:
+    """They reach a comparison, a sign, rounding, an index, or a root or division without an epsilon.
 
     With `outputs_too`, unseen code gets the results, so a node must also pass a later layer before it gets there.
     """
@@ -107,7 +111,8 @@ def delicate_values(graph: fx.Graph, outputs_too: bool) -> set[fx.Node]:
             delicate.update(node.all_input_nodes if node in delicate else _delicate_arguments(node))
             if node in exposed and name_of(node) not in _LEARNED:
                 exposed.update(node.all_input_nodes)
-    return delicate | exposed
+    for node in graph.nodes:
+        node.meta["delicate"] = node in delicate or node in exposed
 
 
 def _delicate_arguments(node: fx.Node) -> list[fx.Node]:

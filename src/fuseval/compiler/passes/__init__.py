@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+from ..analyses.rounding import mark_delicate_values
 from ..fusion import fuse_rows
 from ..nodes import remove_dead_nodes
 from ..printing import listing
@@ -50,8 +51,9 @@ PASSES = [
     Pass("indices", lambda graph, _: trust_indices(graph)),
     Pass("identities", lambda graph, _: drop_identities(graph)),
     Pass("time", lambda graph, _: tabulate_time(graph)),
+    Pass("rounding", lambda graph, o: mark_delicate_values(graph, o.outputs_escape), "kernels"),
     Pass("norms", lambda graph, _: spell_out_norms(graph), "row_fusion"),
-    Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd, o.outputs_escape), "kernels"),
+    Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
     Pass("libraries", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),
     Pass("triton", lambda graph, _: fuse_for_triton(graph), "triton"),

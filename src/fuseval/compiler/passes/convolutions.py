@@ -2,13 +2,14 @@
 
 import math
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ...ops.nn import layers
+from ..analyses.rounding import is_delicate
 from ..internals import INVERSE_RFFT, RFFT, aten
 from ..nodes import Role, absorbs, added, instead, meta_of, shape_of, stage, typed
 from ..sizes import contiguous, product
@@ -21,7 +22,7 @@ _RESAMPLINGS = aten.pad.default, *(getattr(aten, f"upsample_nearest{axes}d").def
 
 
 def convolution(
-    exact: Container[fx.Node], node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *options: Any
+    winograd: bool, node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *options: Any
 ) -> fx.Node | None:
     outputs, inputs, *size = shape_of(weight)
     stride, padding, dilation = ((list(values) * len(size))[: len(size)] for values in options[:3])
@@ -47,7 +48,8 @@ def convolution(
         return as_layer(node, layers.depthwise, outputs, strides, x, taps, bias, _indices(geometry))
     if groups == outputs == 1 and inputs >= _WINOGRAD_CHANNELS:
         return _to_one_channel(node, x, weight, bias, _indices(geometry))
-    extent = (1, 1) if node in exact or inputs < _WINOGRAD_CHANNELS else layers.transformed(size, stride)
+    transforms = winograd and not is_delicate(node) and inputs >= _WINOGRAD_CHANNELS
+    extent = layers.transformed(size, stride) if transforms else (1, 1)
     if groups > 1 and (groups > _FEW_GROUPS or extent == (1, 1)):
         return None
     packed = added(node, layers.pack_filters, added(node, _ungrouped, weight, groups), extent)
@@ -65,7 +67,7 @@ def _with_channels_last(node: fx.Node) -> fx.Node:
 def _to_one_channel(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, geometry: Tensor) -> fx.Node:
     """A matrix product would use one lane of a vector. So each input is filtered by itself, and all are summed."""
     samples, _, *grid = shape_of(node)
-    shape = [product([samples, *grid]), shape_of(x)[1]]
+    shape: list[Any] = [product([samples, *grid]), shape_of(x)[1]]
     taps = added(node, _taps_first, added(node, aten.transpose.int, weight, 0, 1))
     result: layers.Result = shape, contiguous(shape), None, []
     filtered = added(node, layers.depthwise, result, x, taps, None, geometry, shape=shape)

@@ -29,9 +29,10 @@ def write_in_place(graph: fx.Graph) -> None:
     earlier: set[fx.Node] = set()
 
     def is_done_with(node: fx.Node, but: fx.Node | None = None) -> bool:
-        """Whether all that reads this memory has run. A function that we don't know may return a view."""
+        """Whether all that reads this memory has run. A later stage has not; an unknown function may give a view."""
         return all(
             user in earlier
+            and stage(user) == stage(node)
             and (is_done_with(user) if user.target in (RESHAPE, PERMUTE, SLICE, SELECT) else allocates(user))
             for user in node.users
             if user is not but

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, fx
 
 from ...ops.nn import layers
-from ..analyses.rounding import delicate_values
 from ..internals import CPU_ATTENTION, aten
 from ..nodes import Role, Rules, added, instead, is_tensor, shape_of, stage, typed
 from ..sizes import is_static, product
@@ -20,9 +19,8 @@ from .rules import rewrite
 _BFLOAT16_DEPTH = 32  # with fewer inputs, rounding them takes as long as it saves
 
 
-def use_layer_kernels(graph: fx.Graph, winograd: bool, outputs_escape: bool) -> None:
-    exact = delicate_values(graph, outputs_escape) if winograd else set(graph.nodes)
-    rewrite(graph, _RULES | {aten.convolution.default: functools.partial(convolution, exact)})
+def use_layer_kernels(graph: fx.Graph, winograd: bool) -> None:
+    rewrite(graph, _RULES | {aten.convolution.default: functools.partial(convolution, winograd)})
 
 
 def multiply_in_bfloat16(graph: fx.Graph) -> None:

@@ -1,4 +1,4 @@
-"""Puts a kernel in the place of sums, means and variances over a grid whose channels lie last in memory.
+"""Puts a kernel in the place of means and variances over a grid whose channels lie last in memory.
 
 They are what a norm that is written by hand starts with. Those over the innermost axes alone are left to epilogues.
 """
@@ -12,6 +12,7 @@ from typing import Any
 from torch import fx
 
 from ...ops.nn import layers
+from ..analyses.rounding import is_delicate
 from ..internals import aten
 from ..nodes import Rules, added, arguments_of, instead, meta_of, name_of, shape_of, typed
 from ..sizes import is_static
@@ -33,7 +34,7 @@ def use_moments(graph: fx.Graph) -> None:
         both = source.target is aten.var_mean.correction
         return _statistic(node, source, ("var", "mean")[position], moments) if both else None
 
-    rules: Rules = dict.fromkeys([aten.sum.dim_IntList, aten.mean.dim, aten.var.correction], reduction)
+    rules: Rules = dict.fromkeys([aten.mean.dim, aten.var.correction], reduction)
     rewrite(graph, rules | {operator.getitem: item})
 
 
@@ -41,7 +42,7 @@ def _statistic(node: fx.Node, op: Any, name: str, moments: Any) -> fx.Node | Non
     x = op.args[0]
     given = arguments_of(op)
     shape = shape_of(x)
-    if not (typed(node, x) and shape and given.get("dim")):
+    if not (typed(node, x) and shape and given.get("dim")) or is_delicate(node):
         return None
     axes = frozenset(axis % len(shape) for axis in given["dim"])
     if not (both := moments(x, axes)):
@@ -51,7 +52,7 @@ def _statistic(node: fx.Node, op: Any, name: str, moments: Any) -> fx.Node | Non
     if name == "var" and not (isinstance(correction, int | float) and correction < count):
         return None
     value = added(node, operator.getitem, both, int(name == "var"))
-    factor = count if name == "sum" else count / (count - correction) if name == "var" else 1
+    factor = count / (count - correction) if name == "var" else 1
     value = value if factor == 1 else added(node, aten.mul.Tensor, value, factor)
     kept = [axis for axis in memory_order(meta_of(x)) if axis not in axes]
     value = added(node, RESHAPE, value, [shape[axis] for axis in kept])

@@ -1,11 +1,13 @@
 """The rule for interpolation. It is linear, and treats each axis by itself, so it is a matrix product for each."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ...ops.nn import layers
+from ..analyses.rounding import is_delicate
 from ..internals import aten
 from ..nodes import instead, shape_of, typed
 from .layer_nodes import fixed_grids
@@ -26,11 +28,13 @@ def resampling(node: fx.Node, x: Any, size: list[int], align_corners: bool, *sca
     grid = shape_of(x)[2:]
     if not (typed(x) and fixed_grids(x, node)) or max(grid) > RESAMPLINGS[node.target]:
         return None
-    if min(size) < 2:  # torch's antialiasing treats a single row apart
+    if is_delicate(node) or min(size) < 2:  # torch's antialiasing treats a single row apart
         return None
-    matrices = [_matrix(node.target, axis, grid[axis], size, align_corners, scales) for axis in range(len(grid))]
+    op: Any = node.target
+    options = list(size), align_corners, *scales
+    matrices = [_matrix(op, axis, grid[axis], size, align_corners, scales) for axis in range(len(grid))]
     moved = [None if _is_identity(matrix) else matrix for matrix in matrices]
-    return instead(node, _interpolated, x, moved) if any(matrix is not None for matrix in moved) else x
+    return instead(node, _interpolated, x, moved, lambda values: op(values, *options))
 
 
 def _matrix(op: Any, axis: int, length: int, size: list[int], align_corners: bool, scales: Any) -> Tensor:
@@ -48,7 +52,9 @@ def _is_identity(matrix: Tensor) -> bool:
     return torch.equal(matrix, torch.eye(len(matrix), dtype=matrix.dtype, device="cpu"))
 
 
-def _interpolated(x: Tensor, matrices: list[Tensor | None]) -> Tensor:
+def _interpolated(x: Tensor, matrices: list[Tensor | None], in_torch: Callable[[Tensor], Tensor]) -> Tensor:
+    if not x.sum().isfinite():  # the matrices' zeros would spread a NaN over the whole image
+        return in_torch(x)
     for axis, matrix in enumerate(matrices, 2):
         x = x if matrix is None else layers.along(x, matrix, axis)
     return x
