@@ -1,7 +1,7 @@
 """A potential's forward pass as the runtime sees it."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..runtime.evaluator import placement
 from ..runtime.workload import Outputs
 from .batches import OURS, fields_of, rebuilt
 from .conventions import CONVENTIONS, TARGETS
+from .padding import can_pad, padded, unpadded
 from .pairs import predictions
 from .structures import Structures
 from .tracing import for_tracing, recount, rows_of
@@ -126,6 +127,12 @@ class Prediction:
         sizes = bound.variant.sizes_of([value.shape for value in tensors])
         assert sizes is not None
         return dict(zip(bound.recording.structure, bound.program(tensors, sizes), strict=True)), [sizes]
+
+    def bucketed(self, bound: Bound, structures: Structures) -> tuple[Structures, Callable[[Outputs], Outputs]]:
+        if not can_pad(bound):
+            return structures, dict
+        whole = padded(structures)
+        return whole, lambda outputs: unpadded(outputs, bound, structures, whole)
 
     def error_scale(self) -> ErrorScale:
         def scale(names: Sequence[str], position: int, magnitude: float) -> float:

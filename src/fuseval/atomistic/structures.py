@@ -102,11 +102,14 @@ class Structures:
         )
 
     def tensors(self) -> list[Tensor]:
-        return [value for value in self.fields.values() if isinstance(value, Tensor)]
+        """By name, since batches of one layout share CUDA graphs whatever the order of their keys."""
+        return [self.fields[name] for name in self._sorted_names()]
+
+    def _sorted_names(self) -> list[str]:
+        return sorted((name for name, value in self.fields.items() if isinstance(value, Tensor)), key=str)
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Structures":
-        rest = iter(tensors)
-        fields = {name: next(rest) if isinstance(value, Tensor) else value for name, value in self.fields.items()}
+        fields = self.fields | dict(zip(self._sorted_names(), tensors, strict=True))
         return Structures(self.template, fields, self.convention, self.origins, cut=self.cut)
 
     @functools.cached_property

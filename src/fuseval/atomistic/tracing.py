@@ -44,12 +44,9 @@ def rows_of(structures: Structures) -> dict[str, Rows]:
 
 def for_tracing(like: Structures, tensors: Sequence[Tensor]) -> Structures:
     """A batch like this one, with other tensors of any sizes."""
-    by_name = dict(zip(like.tensor_names, tensors, strict=True))
-    structures = like.with_tensors([by_name[name] for name in like.fields if name in by_name])
-    fields = structures.fields
+    fields = like.fields | dict(zip(like.tensor_names, tensors, strict=True))
     fields |= {name: Withheld(name) for name, value in fields.items() if isinstance(value, list | Mapping)}
-    structures.regrouped = True
-    return structures
+    return Structures(like.template, fields, like.convention, like.origins, cut=like.cut, regrouped=True)
 
 
 def recount(batch: Any, structures: int) -> None:

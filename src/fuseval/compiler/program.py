@@ -16,7 +16,7 @@ from .internals import aten, direct_call
 from .nodes import Role, allocates, is_tensor, meta_of, name_of, shape_of, stage
 from .passes import Optimizations
 from .passes.hoisting import STEP
-from .sizes import Size, evaluate
+from .sizes import Size, evaluate, is_static
 from .tracing.tracer import Recording
 
 _VIEWS = {"reshape", "permute", "expand", "slice", "select"}
@@ -105,6 +105,7 @@ class StagedGraph:
         self.winograd = any(node.meta.get("winograd") for node in calls)
         self.fresh = _fresh(self.stages[Role.STATE].results)
         self.custom = any(getattr(node.target, "namespace", "aten") != "aten" for node in calls)
+        self.pools_rows = any(map(_pools_rows, calls))
 
     def tensor_bytes(self, role: Role, sizes: Sequence[int]) -> list[int]:
         """The size of each tensor that a stage makes, views aside."""
@@ -112,6 +113,12 @@ class StagedGraph:
         made = [math.prod(evaluate(size, sizes) for size in shape_of(n)) * meta_of(n).dtype.itemsize for n in nodes]
         saved = [node.args for node in self.stages[role].nodes if node.target is saved_registers]
         return made + [evaluate(rows, sizes) * slots * dtype.itemsize for _, rows, slots, dtype in saved]  # type: ignore[arg-type, operator, union-attr, misc]
+
+
+def _pools_rows(node: fx.Node) -> bool:
+    """Whether it sums up computed rows. `h.sum() * 0` leaves rows independent, but spreads a NaN among them."""
+    computed = [source for source in node.all_input_nodes if source.op != "placeholder" and is_tensor(source)]
+    return is_tensor(node) and is_static(shape_of(node)) and not all(is_static(shape_of(x)) for x in computed)
 
 
 def _fresh(results: Sequence[fx.Node]) -> list[bool]:

@@ -1,7 +1,7 @@
 """What the runtime needs of any model whose rows are samples."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,9 @@ class RowWorkload:
     def trial(self, draws: Draws) -> Draws:
         values = next(filter(None, (value[0].numel() for value in draws.tensors())), 1)
         return draws.take(0, max(2, _TRIAL_VALUES // values))
+
+    def bucketed(self, bound: Bound, draws: Draws) -> tuple[Draws, Callable[[Outputs], Outputs]]:
+        return draws, dict
 
     def error_scale(self) -> None:
         return None

@@ -195,11 +195,16 @@ class Pass(Generic[B]):
             return self.workload.compiled(bound, batch, route.first, self.workers.halt)
 
     def _replayed(self, graphs: Graphs, route: Route[B], bound: Bound, batch: B) -> Outputs | None:
+        if graphs.refusal:
+            return None
+        padded, unpadded = self.workload.bucketed(bound, batch)
+
         def run(program: Program, tensors: Sequence[torch.Tensor]) -> Outputs:
-            inputs = batch.with_tensors(tensors)
+            inputs = padded.with_tensors(tensors)
             return self.workload.compiled(replace(bound, program=program), inputs, route.first, None)[0]
 
-        return graphs.run(run, bound, batch.tensors())
+        outputs = graphs.run(run, bound, padded.tensors())
+        return outputs and unpadded(outputs)
 
     def _finish(self, group: Group[B]) -> list[tuple[B, Outputs]]:
         if group.outputs is not None:

@@ -1,7 +1,7 @@
 """What the runtime needs to know about a kind of model and its batches."""
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -96,6 +96,9 @@ class Workload(Protocol[B]):
         self, bound: Bound, batch: B, like: B, halt: threading.Event | None
     ) -> tuple[Outputs, Sequence[Sizes]]:
         """The results from a program, on any thread, and the sizes that its calls had."""
+
+    def bucketed(self, bound: Bound, batch: B) -> tuple[B, Callable[[Outputs], Outputs]]:
+        """The batch in a shape that is likely to come back, and what cuts any padding off the results for that."""
 
     def error_scale(self) -> ErrorScale | None: ...
 
