@@ -16,7 +16,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q
-	$(BIN)/python -m pytest -q --simulated tests/runtime/test_gpu.py tests/runtime/test_gpu_evaluators.py
+	$(BIN)/python -m pytest -q --simulated tests/runtime/test_gpu*.py
 
 # Every test that a GPU would run, on the simulated device.
 test-simulated: $(READY)

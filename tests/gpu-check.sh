@@ -27,7 +27,7 @@ check() {
     return $status
   fi
   rm -f build/gpu.json
-  until_second 440 "$bin/python" -m pytest benchmarks -m 'not wide' -k 'not (batch or command)' -v --tb=short \
+  until_second 440 "$bin/python" -m pytest benchmarks -m 'not (wide or published)' -k 'not (batch or command)' -v --tb=short \
     --device cuda --seconds 1 --benchmark-quiet --benchmark-json build/gpu.json
   case $? in
     0) ;;

@@ -405,7 +405,9 @@ def test_nothing_outlives_a_script_without_a_main_guard(tmp_path, ending):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [None, "cpu"])
-def test_after_cuda_has_started(device):
+def test_after_cuda_has_started(gpu, device):
+    if gpu.type != "cuda":
+        pytest.skip("another process has no simulated device")
     evaluator = flow(Net().cuda())
     future = evaluator.submit(device=device)
     assert future.result(120).metrics == pytest.approx(evaluator(), rel=1e-3)

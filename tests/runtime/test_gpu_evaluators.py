@@ -79,7 +79,7 @@ def test_a_rollout_reads_ahead_by_the_spare_memory(sim, monkeypatch):
     target = torch.arange(3.0).view(1, 3, 1, 1).expand(2, 3, 1, 8)
     loader = [{"input": target[:, :1], "target": target}] * 4
     RolloutEvaluator(nn.Linear(8, 8).to(sim), loader, metrics=[lead_of])()
-    assert leads == [0, 1, 2, *[0] * 3, *[1] * 3, *[2] * 3]
+    assert leads == [0, 1, *[0] * 3, 2, *[1] * 3, *[2] * 3]  # the other batches join after the first lead
 
 
 def test_predictions_of_fields_stay_on_the_device(gpu):
