@@ -14,8 +14,10 @@ BUILDS := '' 'ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRU
 demo: $(READY)
 	$(BIN)/fuseval demo
 
+# Idle OpenMP threads must sleep, or they would take the core of the other process.
+test: export OMP_WAIT_POLICY = passive
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 	$(BIN)/python -m pytest -q --simulated tests/runtime/test_gpu*.py
 
 # Every test that a GPU would run, on the simulated device.

@@ -78,7 +78,7 @@ class DiT(nn.Module):
         )
 
     def forward(self, x, condition, t):
-        h = self.embed(torch.stack([x, condition], 1).unflatten(2, (32, 32))).flatten(2).mT + self.position
+        h = self.embed(torch.stack([x, condition], 1).unflatten(2, (32, 32))).flatten(2).transpose(1, 2) + self.position
         time = self.time(t)[:, None]
         for modulation, qkv, mix, up, down in self.blocks:
             scale, shift, gate = modulation(time).unflatten(-1, (3, 2, -1)).movedim((-3, -2), (0, 1))

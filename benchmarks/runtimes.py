@@ -36,7 +36,7 @@ def loops(model, loader, members):
     conditions = [batch["input"].flatten(1).repeat(members, 1) for batch in loader]
     try:
         exports = {len(condition): _exported(model, condition) for condition in conditions}
-    except torch.onnx.OnnxExporterError:  # as for Fourier transforms
+    except RuntimeError:  # the exporter has no complex tensors
         return {}
     installed = filter(importlib.util.find_spec, RUNTIMES)
     return {
