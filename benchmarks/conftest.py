@@ -9,6 +9,8 @@ import warnings
 import pytest
 import torch
 
+LONG_LAP = 12  # seconds for all sides. One such round averages the noise out by itself
+
 
 def pytest_configure():
     """Have glibc keep freed memory. Otherwise page faults slow the references, by an amount that varies twofold."""
@@ -71,7 +73,8 @@ def race(benchmark, request, device):
                 for name, function in sides.items()
             }
             repeats = {name: max(1, int(0.01 / each)) for name, each in warm.items()}
-            rounds = max(3, int(request.config.getoption("--seconds") / sum(warm[n] * repeats[n] for n in sides)))
+            lap_seconds = sum(warm[name] * repeats[name] for name in sides)
+            rounds = 1 if lap_seconds > LONG_LAP else max(3, int(request.config.getoption("--seconds") / lap_seconds))
             times = {name: [] for name in sides}
 
             def lap():

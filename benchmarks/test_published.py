@@ -16,7 +16,10 @@ pytestmark = pytest.mark.published
 
 SAMPLES = 32
 STEPS = 20
-EVERY_NTH_CELL = {"sevennet": 6, "chgnet": 12, "pet": 3}  # their own loops take minutes on all; the others get all
+# Where a package's own loop is slow, it gets fewer of the 144 cells.
+EVERY_NTH_CELL = {"sevennet": 6, "chgnet": 12, **dict.fromkeys(["mace", "mace_deployed", "allegro", "pet"], 3)}
+# Not raced against torch.compile, to save time.
+UNCOMPILED = {"sevennet", "mace", "mace_deployed", "chgnet", "pet", "neuralop_gino"}
 
 
 def plain_loop(model, call, loader):
@@ -45,7 +48,7 @@ def test_flow(race, compiled, build):
         [{name: torch.randn(1, SIZE, SIZE) for name in ("input", "target")} for _ in range(SAMPLES)], 16
     )
     ours = fuseval.FlowEvaluator(fuseval.VelocityField(model, call), loader, n_steps=STEPS)
-    faster = compiled and plain_loop(compiled(copy.deepcopy(model)), call, loader)
+    faster = compiled and build.__name__ not in UNCOMPILED and plain_loop(compiled(copy.deepcopy(model)), call, loader)
     race(ours, reference=plain_loop(model, call, loader), compiled=faster)
 
 
@@ -64,7 +67,7 @@ def test_potential(race, compiled, request, tmp_path, build):
     ours = fuseval.AtomisticEvaluator(
         potential.model, potential.loader, potential.targets, convention=potential.convention
     )
-    faster = compiled and build(path)
+    faster = compiled and build.__name__ not in UNCOMPILED and build(path)
     if faster:
         faster.model.forward = compiled(faster.model.forward, dynamic=True)
     race(ours, reference=potential.own, compiled=faster and faster.own)

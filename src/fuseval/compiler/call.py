@@ -198,7 +198,7 @@ class CompiledCall:
     def first_look(self) -> Look | None:
         """What `look_again` needs, if the first trace can only change with the snapshot."""
         first = self.bound[0]
-        if first.recording.reads_weights or not self.state.is_complete:
+        if first.recording.reads_weights or self.state.unwatched:
             return None
         return Look(first.variant, first.recording, first.state, _layouts(first.recording.weights))
 

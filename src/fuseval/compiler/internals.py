@@ -119,6 +119,16 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for many, as the gradients do under `jacobian(vectorize=True)`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
+def has_own_gradient_rules(tensor: Tensor) -> bool:
+    """Whether autograd does more for it than add up its gradient: it has a history, or hooks."""
+    return tensor.grad_fn is not None or bool(tensor._backward_hooks)
+
+
 def is_transformed() -> bool:
     """Whether something is watching this thread's ops or carrying more than values: a tracer, `vmap` or `jvp`."""
     return (

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.internals import is_gradient_wanted
+from ..compiler.internals import is_batched, is_gradient_wanted
 
 Tensors = Sequence[Tensor]
 Plain = Callable[[Tensors], Tensors]  # runs under autograd, on inputs that are leaves
@@ -48,7 +48,8 @@ class _Attach(torch.autograd.Function):
         call: Differentiable = ctx.call
         sources = ctx.saved_tensors
         count = len(sources) - len(call.parameters)
-        wanted = tuple(at for at, (node, _) in enumerate(ctx.next_functions) if is_gradient_wanted(node))
+        nodes = enumerate(node for node, _ in ctx.next_functions)
+        wanted = tuple(at for at, node in nodes if is_gradient_wanted(node) and sources[at].requires_grad)
         present = tuple(at for at, gradient in enumerate(gradients) if gradient is not None)
         results: list[Tensor | None] = [None] * len(sources)
         if not (wanted and present):
@@ -64,20 +65,21 @@ class _Attach(torch.autograd.Function):
                     (outputs[at], g) for at, g in zip(present, leaves[count:], strict=True) if outputs[at].requires_grad
                 ]
                 found = _gradients(pairs, targets, create_graph)
-            return [torch.zeros_like(t) if g is None else g for g, t in zip(found, targets, strict=True)]
+            return [torch.empty(0) if gradient is None else gradient for gradient in found]
 
         inputs = [*sources[:count], *(gradients[at] for at in present)]
         with call.as_it_was():
             values = None
             if call.compiled and wanted[-1] < count:
                 values = call.compiled((wanted, present), lambda leaves: derivative(leaves, False), inputs)
-            values = values or derivative([value.detach() for value in inputs], False)
+            values = values or derivative([value if is_batched(value) else value.detach() for value in inputs], False)
         if torch.is_grad_enabled():  # create_graph=True
             values = attached(
                 values, [True] * len(values), inputs, Differentiable(derivative, call.parameters, call.as_it_was)
             )
         for at, value in zip(wanted, values, strict=True):
-            results[at] = value
+            # An empty one stands for none. An optimizer decays a parameter whose gradient is zero.
+            results[at] = value if value.shape == sources[at].shape else None
         return None, *results
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import Bound, CompiledCall, GuardFailure, ModelError, Optimizations, Snapshot, Unsupported
+from ..compiler.internals import has_own_gradient_rules, is_batched
 from ..compiler.passes.layouts import in_order
 from ..compiler.tracing.recorder import active_recorder, traced
 from ..compiler.tracing.schemas import schema_of
@@ -163,6 +164,8 @@ class Signature:
         )
 
     def _vet(self, recording: Recording) -> None:
+        if self.state.unwatched:
+            raise Unsupported(f"a change to what it uses would go unnoticed ({self.state.unwatched})")
         if recording.scratch and not self.sealed:
             raise Unsupported(f"it leaves a tensor in an attribute, which its caller may read ({recording.scratch[0]})")
         if recording.differentiates and self.have_history:
@@ -190,18 +193,32 @@ class Signature:
             if before != after:
                 tensor.requires_grad_(after)
         if any(results.outputs_need_grad):
-            parameters = [weight for weight in bound.recording.weights if weight.requires_grad]
-            call = Differentiable(
-                lambda leaves: self._function(*leaves)[0], parameters, self.state.reinstated, self._derivative
-            )
-            with torch.enable_grad():
-                outputs = list(attached(outputs, results.outputs_need_grad, tensors, call))
+            outputs = list(self._attached(outputs, tensors, bound))
         builder = Builder([*tensors, *outputs], flattener.containers)
         if results.arguments != self.spec:
             builder.build(results.arguments)
         return builder.build(results.result)
 
+    def _attached(self, outputs: Tensors, tensors: Tensors, bound: Bound) -> Tensors:
+        parameters = [weight for weight in bound.recording.weights if weight.requires_grad]
+        if any(map(has_own_gradient_rules, parameters)):  # computing the call again would run them twice
+            raise Unsupported("a tensor that it holds has hooks, or a history in autograd")
+        witness = self.witnesses[bound]
+        witness.keep_buffers()
+
+        @contextlib.contextmanager
+        def as_it_was() -> Iterator[None]:
+            with self.state.reinstated(), witness.reinstated():
+                yield
+
+        call = Differentiable(lambda leaves: self._function(*leaves)[0], parameters, as_it_was, self._derivative)
+        with torch.enable_grad():
+            inputs = [tensor.clone() for tensor in tensors]  # the caller may write to its own, as in `x += model(x)`
+            return attached(outputs, bound.recording.structure.outputs_need_grad, inputs, call)
+
     def _derivative(self, name: Hashable, function: Plain, tensors: Tensors) -> Tensors | None:
+        if not self.has_same_weights() or any(map(is_batched, tensors)):
+            return None
         if name not in self.derivatives:
             wrapped = lambda *leaves: (function(leaves), None)  # noqa: E731
             self.derivatives[name] = None

@@ -48,7 +48,7 @@ class ModuleCall(CallOverride):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_transformed() or runs_as_written() or active_recorder() or threading.get_ident() != self.thread:
             return self.as_written(*args, **kwargs)
-        if not self.has_given_up and self._is_steady():
+        if not self.has_given_up and not _has_saved_tensor_hooks() and self._is_steady():
             try:
                 return self._compiled(args, kwargs)
             except Exception as error:  # if it is the model's own, it is raised below
@@ -118,6 +118,17 @@ class ModuleCall(CallOverride):
             for known in self.signatures.values():
                 known.entry.refusals = {signature.state.outline(): self.cause}
         return result
+
+
+def _has_saved_tensor_hooks() -> bool:
+    """As inside `checkpoint`, which counts on each run saving the same tensors. They can't be disabled while in use."""
+    if not torch.is_grad_enabled():
+        return False
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _without_traceback(error: Exception) -> Unsupported:

@@ -1,11 +1,12 @@
 """Notices that a model is no longer what its programs were made from."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..compiler.internals import versions
 
@@ -16,6 +17,8 @@ class WeightWitness:
     """Neither fused optimizers nor writes through `.data` move a tensor's version, so values are compared too."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._all = weights
+        self._buffers: list[tuple[Tensor, Tensor]] | None = None  # each with its copy
         self.weights = [weight for weight in weights if weight.layout is torch.strided]
         self._samples: dict[Any, list[Tensor]] = defaultdict(list)
         for weight in self.weights:
@@ -24,17 +27,26 @@ class WeightWitness:
         self._values = self._read_values()
 
     def _read_marks(self) -> list[Any]:
-        return [
-            versions(self.weights),
-            list(map(Tensor.data_ptr, self.weights)),
-            [w.requires_grad for w in self.weights],
-        ]
+        return [versions(self._all), list(map(Tensor.data_ptr, self.weights)), [w.requires_grad for w in self.weights]]
 
     def _read_values(self) -> list[Tensor]:
         return [torch.cat(samples).view(torch.uint8) for samples in self._samples.values()]
 
     def is_unchanged(self) -> bool:
         return self._read_marks() == self._marks and all(map(torch.equal, self._read_values(), self._values))
+
+    def keep_buffers(self) -> None:
+        """Copy the weights that are no parameters, for `reinstated`. A loop may refill one before its backward pass."""
+        if self._buffers is None:
+            self._buffers = [(w, w.detach().clone()) for w in self.weights if not isinstance(w, nn.Parameter)]
+
+    @contextlib.contextmanager
+    def reinstated(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for buffer, copy in () if self.is_unchanged() else self._buffers or ():
+                stack.callback(setattr, buffer, "data", buffer.data)
+                buffer.data = copy
+            yield
 
 
 def _spread_over(weight: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import LazyInit
 from ..internals import without_dispatch_modes
-from .recorder import KEPT_WHOLE, Recorder, refuse, traced
+from .recorder import KEPT_WHOLE, Recorder, active_recorder, refuse, traced
 from .trace import Location
 
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
@@ -55,6 +55,8 @@ def _users_line(frame: FrameType | None) -> Location | None:
 def _read(function: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
     known = traced(tensor)
     if known is None:
+        if (recorder := active_recorder()) and isinstance(tensor, Tensor):
+            recorder.weight(tensor)  # so that a change to it is noticed
         return function(tensor, *args, **kwargs)
     if known.memory.varies:
         refuse(f"the model reads a tensor on the host that depends on its input ({function.__name__})")

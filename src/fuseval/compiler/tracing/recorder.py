@@ -252,13 +252,14 @@ class Recorder(DispatchMode):
                 inner, values[position] = self._encode(item, integers, floats, memories)
                 encoded.append(inner)
             elif isinstance(item, Tensor):
-                encoded.append(self._weight(item))
+                encoded.append(self.weight(item))
                 memories.append(Memory(varies=False, writable=False))
             else:
                 encoded.append(item)
         return tuple(encoded), values
 
-    def _weight(self, tensor: Tensor) -> int:
+    def weight(self, tensor: Tensor) -> int:
+        """The number of a tensor from outside the call."""
         if id(tensor) not in self._weight_numbers:
             if type(tensor) not in (Tensor, nn.Parameter, Released):
                 refuse(f"the model uses a tensor of the class {type(tensor).__name__}")

@@ -5,19 +5,23 @@ import contextlib
 import copy
 import enum
 import functools
+import inspect
 import logging
 import operator
+import os
 import sys
+import threading
 import types
-from collections import defaultdict, deque
+from collections import UserDict, UserList, defaultdict, deque
 from collections.abc import Iterator
 from itertools import chain
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from ..generators import GENERATORS, get_state, same_state, set_state
 from ..internals import BOOKKEEPING, FORWARD_STATE, CallOverride, global_hooks, scripted_attributes
@@ -26,8 +30,9 @@ ABSENT: Any = object()
 _LONG = 256  # the items of a longer container are compared but not followed, and a larger array is left out
 _SCALARS = frozenset({int, float, str, bool, type(None)})
 _INERT = _SCALARS | {Tensor, nn.Parameter, torch.dtype, torch.device, torch.Size}
-_IMMUTABLE = Number, np.generic, bytes, range, slice, frozenset, enum.Enum, logging.Logger, torch.memory_format
+_IMMUTABLE = TypeVar, Number, np.generic, bytes, range, slice, frozenset, enum.Enum, logging.Logger, torch.memory_format
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
+_PLAIN_HOLDERS = UserDict, UserList, threading.local, Distribution  # libraries' classes that only hold their attributes
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fuseval"}  # their own state is not the model's
 _CALLED_UNNAMED = "forward", "__call__", "__getattr__", "__getitem__", "__setitem__", "__next__", "__enter__"
 
@@ -61,16 +66,16 @@ class _Entries:
             setattr(self.owner, "cell_contents" if isinstance(self.owner, types.CellType) else name, value)
 
 
-class _ScriptedEntries(_Entries):
-    """The tensors and numbers of a TorchScript module. C++ makes a number anew each time, so an equal one is reused."""
+class _Attributes(_Entries):
+    """Slots, or what a TorchScript module holds. C++ makes a number anew each time, so an equal one is reused."""
 
     def __init__(self, owner: Any, names: list[str]) -> None:
         super().__init__(owner, names)
-        self.numbers = [getattr(owner, name) for name in names]
+        self.numbers = [getattr(owner, name, ABSENT) for name in names]
 
     def __iter__(self) -> Iterator[Any]:
         for name, old in zip(self.names, self.numbers, strict=True):
-            new = getattr(self.owner, name)
+            new = getattr(self.owner, name, ABSENT)
             yield old if _are_equal_scalars(old, new) else new
 
 
@@ -88,9 +93,10 @@ class Snapshot:
     def __init__(self, *roots: Any) -> None:
         self.roots = roots
         self.scripted: list[nn.Module] = []
-        self.is_complete = True  # False if the code names something whose content can't be compared
+        self.unwatched: str | None = None  # something that the code names, and whose content can't be compared
         self._held: list[tuple[str, Any, list[Any] | None]] = []  # a container's name, itself, and its keys
         self._live: list[Any] = []  # views of their present values
+        self._dicts: list[dict[Any, Any]] = []  # those whose keys are data too
         self._states: list[tuple[str, Any, Any]] = []  # of generators and small arrays
         self._named = set(_CALLED_UNNAMED)
         self._unnamed: dict[str, list[Any]] = defaultdict(list)
@@ -125,7 +131,10 @@ class Snapshot:
             self._follow(name, tuple.__getitem__(thing, slice(None)))
         elif isinstance(thing, dict | list | deque | set):
             self._hold(name, thing)
+            self._dicts += [thing] if isinstance(thing, dict) else []
             self._follow(name, self._live[-1])
+        elif isinstance(thing, _PLAIN_HOLDERS):
+            self._queue += [(name, vars(thing)), (name, type(thing))]
         elif isinstance(thing, types.MethodType):
             self._queue += [(name, thing.__self__), (name, thing.__func__)]
         elif isinstance(thing, functools.partial):
@@ -136,17 +145,26 @@ class Snapshot:
             self._states.append((name, thing, _state_of(thing)))
         elif isinstance(thing, type | types.ModuleType):
             self._visit_namespace(thing)
-        elif hasattr(thing, "__dict__") and (isinstance(thing, _NAMESPACES) or _is_users(type(thing))):
+        elif isinstance(thing, _NAMESPACES) or (_is_users(type(thing)) and _is_written_in_python(type(thing))):
+            self._visit_object(name, thing)
+        elif not (isinstance(thing, _IMMUTABLE) or callable(thing) or hasattr(type(thing), "__get__")):
+            self.unwatched = f"{name}, a {type(thing).__name__}"
+
+    def _visit_object(self, name: str, thing: Any) -> None:
+        if hasattr(thing, "__dict__"):
             self._hold(name, vars(thing))
             self._offer(vars(thing))
-            self._queue.append((name, type(thing)))
-        elif not isinstance(thing, _IMMUTABLE) and not callable(thing):
-            self.is_complete = False
+        if slots := _slots_of(type(thing)):
+            self._hold(name, _Attributes(thing, slots))
+            self._offer(dict(zip(slots, self._live[-1], strict=True)))
+        self._queue.append((name, type(thing)))
 
     def _follow(self, name: str, items: Any) -> None:
         parts = [item for item in items if type(item) not in _INERT]
-        self.is_complete &= len(parts) <= _LONG
-        self._queue += [(name, part) for part in parts] if len(parts) <= _LONG else []
+        if len(parts) > _LONG:
+            self.unwatched = f"{name}, which has {len(parts)} parts"
+        else:
+            self._queue += [(name, part) for part in parts]
 
     def _visit_module(self, module: nn.Module) -> None:
         name = type(module).__name__
@@ -162,8 +180,9 @@ class Snapshot:
             plain = [
                 key for key in names or () if type(getattr(module, key, ABSENT)) in (*_SCALARS, Tensor, nn.Parameter)
             ]
-            self.is_complete &= plain == names
-            self._hold(name, _ScriptedEntries(module, plain))
+            if plain != names:
+                self.unwatched = f"{name}, in TorchScript"
+            self._hold(name, _Attributes(module, plain))
             self._queue += [(name, child) for child in module.children()]
             return
         self._queue.append((name, type(module)))
@@ -181,6 +200,8 @@ class Snapshot:
         names = _names_in(function.__code__)
         for name in names - self._named:
             self._queue += [(name, value) for value in self._unnamed.pop(name, ())]
+        if not names.isdisjoint({"environ", "getenv"}):
+            self._queue.append(("os.environ", vars(os.environ).get("_data")))
         self._named |= names
         for entries in [*cells, _Entries(function.__globals__, sorted(names & function.__globals__.keys()))]:
             self._hold("", entries)
@@ -200,6 +221,7 @@ class Snapshot:
         return (
             list(map(len, self._live)) == self._lengths
             and all(map(operator.is_, chain.from_iterable(self._live), self._values))
+            and all(map(operator.is_, chain.from_iterable(self._dicts), self._keys))
             and not (self._states and self._moved())
         )
 
@@ -223,6 +245,7 @@ class Snapshot:
     def _read(self) -> None:
         self._lengths = list(map(len, self._live))
         self._values = list(chain.from_iterable(self._live))
+        self._keys = list(chain.from_iterable(self._dicts))
 
     def outline(self) -> int:
         """Equal while no flag is switched, and no hook or attribute comes or goes."""
@@ -230,7 +253,7 @@ class Snapshot:
 
     def digest(self) -> int:
         """Equal, as a rule, for snapshots of the same state."""
-        values = [value for value in self._values if not isinstance(value, CallOverride)]
+        values = [value for value in (*self._values, *self._keys) if not isinstance(value, CallOverride)]
         return hash(tuple([value if type(value) in _SCALARS else id(value) for value in values]))
 
     def _moved(self) -> list[tuple[str, Any, Any]]:
@@ -247,7 +270,8 @@ class Snapshot:
         for (name, container, keys), live, length in zip(self._held, self._live, self._lengths, strict=True):
             values = self._values[start : start + length]
             start += length
-            if len(live) == length and all(map(operator.is_, live, values)):
+            same_keys = not isinstance(container, dict) or all(map(operator.is_, container, keys or ()))
+            if len(live) == length and same_keys and all(map(operator.is_, live, values)):
                 continue
             before = dict(zip(keys or range(length), values, strict=True))
             now = container if isinstance(container, dict) else dict(zip(keys or range(len(live)), live, strict=True))
@@ -299,6 +323,16 @@ def _each(function: types.FunctionType) -> list[list[str]]:
     return [[name] for name in function.__code__.co_freevars]
 
 
+def _slots_of(kind: type) -> list[str]:
+    members = [item for base in kind.__mro__ for item in vars(base).items()]
+    return [name for name, member in members if inspect.ismemberdescriptor(member) and not name.startswith("__")]
+
+
+def _is_written_in_python(kind: type) -> bool:
+    """Whether its instances have a dict or slots. Otherwise their state lies in an extension."""
+    return any("__dict__" in vars(base) or "__slots__" in vars(base) for base in kind.__mro__)
+
+
 def _is_users(space: Any) -> bool:
     """For a class, a Python module, or a function's globals."""
     if isinstance(space, dict):
@@ -311,4 +345,5 @@ def _is_users(space: Any) -> bool:
 @functools.lru_cache(4096)
 def _names_in(code: types.CodeType) -> frozenset[str]:
     inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return frozenset(code.co_names).union(*inner)
+    spelt = [constant for constant in code.co_consts if isinstance(constant, str)]  # as for `getattr`
+    return frozenset(code.co_names).union(spelt, *inner)
