@@ -11,7 +11,7 @@ from published_flows import FLOWS
 from published_potentials import POTENTIALS
 
 TESTS = Path(__file__).with_name("test_published.py")
-COMPILE_SECONDS = 120  # a row that takes longer, or crashes, is run again without torch.compile
+COMPILE_SECONDS = 100  # a row that takes longer, or crashes, is run again without torch.compile
 
 
 def has_package(python, package):

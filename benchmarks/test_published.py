@@ -1,6 +1,7 @@
 """A whole repeated validation call on other packages' own models. `make bench-models` installs them."""
 
 import copy
+import importlib.util
 import os
 from pathlib import Path
 
@@ -18,8 +19,9 @@ SAMPLES = 32
 STEPS = 20
 # Where a package's own loop is slow, it gets fewer of the 144 cells.
 EVERY_NTH_CELL = {"sevennet": 6, "chgnet": 12, **dict.fromkeys(["mace", "mace_deployed", "allegro", "pet"], 3)}
-# Not raced against torch.compile, to save time.
-UNCOMPILED = {"sevennet", "mace", "mace_deployed", "chgnet", "pet", "neuralop_gino"}
+# Not raced against torch.compile, which fails on some and takes minutes on others.
+UNCOMPILED = {"sevennet", "mace", "mace_deployed", "chgnet", "pet", "allegro", "matgl_tensornet", "orb_v3"}
+UNCOMPILED |= {"torchani", "neuralop_gino", "neuralop_uno"}
 
 
 def plain_loop(model, call, loader):
@@ -54,7 +56,8 @@ def test_flow(race, compiled, build):
 
 @pytest.mark.parametrize("build", POTENTIALS, ids=lambda build: build.__name__)
 def test_potential(race, compiled, request, tmp_path, build):
-    pytest.importorskip(POTENTIALS[build])
+    if not importlib.util.find_spec(POTENTIALS[build]):  # some can only be imported by their builder
+        pytest.skip(f"needs {POTENTIALS[build]}")
     import ase.io
 
     if "FUSEVAL_TEST_DATA" not in os.environ:

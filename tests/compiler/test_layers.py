@@ -449,6 +449,7 @@ def written_view(h, *_):
         lambda h, x, w: h.flatten(1).relu_(),
         lambda h, x, w: (h + 1).view(2, 2, -1).chunk(2, 1)[1].mul_(2),
         written_view,
+        lambda h, x, w: (h[0] @ h[1].T).fill_diagonal_(3),
         lambda h, x, w: (y := h * 2)[:, 1] + y.select_scatter(h[:, 0], 1, 1)[:, 2],
         lambda h, x, w: (y := h * 2).slice_scatter(y[..., :3], 2, 1),
         lambda h, x, w: (y := h * 2).select_scatter(h[:, 0], 1, 1) + y,

@@ -16,6 +16,8 @@ from fuseval.compiler import CompiledCall, Variant
 from fuseval.compiler.tracing.recorder import traced
 from fuseval.runtime.explanation import Scope
 
+pytestmark = pytest.mark.usefixtures("every_optimization")
+
 
 def arguments(rows=6):
     return torch.randn(rows, 1, 8), torch.randn(rows, 1, 8), torch.rand(rows)

@@ -106,6 +106,8 @@ def dense_strides(shape: Shape, order: Sequence[int]) -> list[Dim]:
 
 def strided_views(base: TensorMeta, result: TensorMeta) -> list[View]:
     """`as_strided` as ordinary views of the tensor that owns the memory. Autograd uses it after a write to a slice."""
+    if _is_diagonal(base, result):
+        return [View(aten.diagonal.default, (), result.shape)]
     try:
         if None in (*base.strides, *result.strides, result.offset) or base.offset:
             raise Inexact
@@ -127,6 +129,13 @@ def strided_views(base: TensorMeta, result: TensorMeta) -> list[View]:
         raise Unsupported("the model takes a view by its strides that is no slice (as_strided)") from None
     ranks = sorted(range(len(order)), key=order.__getitem__)
     return [*views, permute(views[-1].shape, [*ranks, len(order)]), reshape(result.shape)]
+
+
+def _is_diagonal(base: TensorMeta, result: TensorMeta) -> bool:
+    """Of a square matrix, as `fill_diagonal_` takes it."""
+    if len(result.shape) != 1 or base.shape != result.shape * 2 or (base.offset, result.offset) != (0, 0):
+        return False
+    return base.strides == (base.shape[0], 1) and result.strides == (base.shape[0] + 1,)
 
 
 def _divided(offset: Dim, stride: Dim) -> tuple[Dim, Dim]:

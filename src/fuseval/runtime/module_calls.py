@@ -20,7 +20,7 @@ from .arguments import grown, has_narrow_rows, inputs_of, pieces_of
 from .cache import Entry
 from .gradients import Differentiable, Plain, Tensors, attached
 from .nests import Builder, Flattener, Spec
-from .plan import LOOK_SECONDS_PER_STEP, RECOMPUTATION, first_not_slower
+from .plan import ATTACHMENT_SECONDS, LOOK_SECONDS_PER_STEP, RECOMPUTATION, first_not_slower
 from .planner import now, serves_real_batches
 from .splitting import SplitCall
 from .witness import WeightWitness
@@ -124,7 +124,7 @@ class Signature:
         bound = self.forward(*tensors)[1]
         look = LOOK_SECONDS_PER_STEP * len(bound.recording.trace.steps) / calls
         recording = bound.recording
-        repeats = RECOMPUTATION if any(recording.structure.outputs_need_grad) and not recording.differentiates else 1
+        recomputes = any(recording.structure.outputs_need_grad) and not recording.differentiates
 
         def seconds(compiled: bool) -> float:
             inputs = [tensor.detach().clone() for tensor in tensors]
@@ -134,7 +134,9 @@ class Signature:
             finally:
                 self.state.restore()
             took = now(tensors[0].device) - begin
-            return repeats * (took + look) if compiled else took
+            if not compiled:
+                return took
+            return RECOMPUTATION * (took + look) + ATTACHMENT_SECONDS if recomputes else took + look
 
         return first_not_slower([True, False], seconds, margin=1)
 

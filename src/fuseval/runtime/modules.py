@@ -56,6 +56,8 @@ class ModuleCall(CallOverride):
                     raise
                 self.cause = _without_traceback(error)
                 self.setbacks += 1
+                if self.has_given_up and type(self.cause) is Unsupported:
+                    self._refuse_for_good(self.cause)
         return self.as_written(*args, **kwargs)
 
     @property
@@ -113,11 +115,15 @@ class ModuleCall(CallOverride):
         signature.counted = signature.looks
         self.compiled_calls += 1
         self.earned += max(1 / CALLS_PER_LOOK, sum(tensor.nbytes for tensor in flattener.tensors) / BYTES_PER_LOOK)
-        if self.has_given_up:  # for good, or each pass would pay for the same traces
-            self.cause = Unsupported("it needs another trace for nearly every call")
-            for known in self.signatures.values():
-                known.entry.refusals = {signature.state.outline(): self.cause}
+        if self.has_given_up:
+            self._refuse_for_good(Unsupported("it needs another trace for nearly every call"))
         return result
+
+    def _refuse_for_good(self, cause: Unsupported) -> None:
+        """Or each pass would pay for the same traces, and then give up again."""
+        self.cause = cause
+        for signature in self.signatures.values():
+            signature.entry.refusals = {signature.state.outline(): cause}
 
 
 def _has_saved_tensor_hooks() -> bool:
