@@ -9,6 +9,7 @@ import inspect
 import logging
 import operator
 import os
+import random
 import sys
 import threading
 import types
@@ -101,7 +102,9 @@ class Snapshot:
         self._named = set(_CALLED_UNNAMED)
         self._unnamed: dict[str, list[Any]] = defaultdict(list)
         self._queue: list[tuple[str, Any]] = [("", root) for root in (*roots, *global_hooks())]
-        seen = {}
+        # A pass itself switches the global generators between streams, and the tracer watches them apart.
+        generators = vars(np.random.mtrand).get("_rand"), vars(random).get("_inst"), torch.default_generator
+        seen: dict[int, Any] = dict.fromkeys(map(id, generators))
         for name, thing in self._queue:
             if type(thing) not in _INERT and id(thing) not in seen:
                 seen[id(thing)] = thing
