@@ -92,8 +92,10 @@ def device(request, monkeypatch):
     monkeypatch.setenv("FUSEVAL_BACKEND", name)
     assert fuseval.ops.backend(kind) == name
     yield torch.device(kind)
-    for op in ("rk_stage", "denormalize", "field_stats", "ensemble_stats", "atomization", "error_stats"):
-        assert all(getattr(fuseval.ops, op).__globals__["_OP"].trusted.values()), f"{op} fell back"
+    fallen = [op for op in fuseval.ops.dispatch.OPS if not all(op.trusted.values())]
+    for op in fallen:
+        op.trusted.clear()  # or each later test would fail too
+    assert not [op.name for op in fallen]
 
 
 @pytest.fixture

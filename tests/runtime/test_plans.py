@@ -183,3 +183,13 @@ def test_one_switch_prints_the_graph_after_each_pass(every_optimization, monkeyp
     first, *_, last = capsys.readouterr().err.split("--- after ")[1:]
     assert first.startswith("trace") and "= tanh(" in first
     assert last.startswith(PASSES[-1].name) and "= tanh(" not in last and "= linear(" in last
+
+
+@pytest.mark.triton
+def test_tritons_interpreter_gets_no_workers(every_optimization, monkeypatch):
+    """Two threads in it fail now and then."""
+    pytest.importorskip("triton")
+    monkeypatch.setenv("FUSEVAL_BACKEND", "triton")
+    evaluator = FlowEvaluator(VelocityField(Net()), DataLoader(fields(), 4), n_steps=2)
+    evaluator()
+    assert "regrouping" in used(evaluator) and "workers" not in used(evaluator)

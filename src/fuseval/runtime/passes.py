@@ -165,6 +165,8 @@ class Pass(Generic[B]):
     def _is_parallel(self, group: Group[B]) -> bool:
         if group.bound is None or self.workload.device.type != "cpu" or self.workers.count == 1:
             return False
+        if backend() == "triton":  # its interpreter keeps the running kernel in global variables
+            return False
         graph = group.bound.program.graph
         return not (graph.custom or graph.optimizations.inductor) and len(group.results) >= self.workers.count
 
