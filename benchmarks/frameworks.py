@@ -14,6 +14,10 @@ TARGETS = ["energy", "forces", "stress"]
 GPA = 160.2176634  # in one eV/Å³
 
 
+def device_of(model):
+    return next(model.parameters()).device
+
+
 def sevennet(path, batch_size=8):
     """Pretrained SevenNet-0, and a plain loop with the package's error recorder."""
     from sevenn import util
@@ -27,7 +31,7 @@ def sevennet(path, batch_size=8):
     def own():
         recorder = util.get_error_recorder()
         for batch in loader:
-            recorder.update(model(batch).detach())
+            recorder.update(model(batch.to(device_of(model))).detach())
         errors = {name.partition(" ")[0].lower(): value for name, value in recorder.epoch_forward().items()}
         return {
             "energy_mae": errors["energy_mae"],
@@ -85,7 +89,7 @@ def mace(path, batch_size=8, heads=("Default",), deployed=False):
         from mace.tools.train import evaluate
 
         outputs = {"forces": True, "virials": False, "stress": True}
-        errors = evaluate(model, modules.WeightedEnergyForcesLoss(), loader, outputs, torch.device("cpu"))[1]
+        errors = evaluate(model, modules.WeightedEnergyForcesLoss(), loader, outputs, device_of(model))[1]
         # Total energies: its per-atom figure counts the unlabelled structures too.
         names = {"energy": "e", "forces": "f", "stress": "stress"}
         return {f"{t}_{metric}": float(errors[f"{metric}_{n}"]) for t, n in names.items() for metric in ("mae", "rmse")}
@@ -122,7 +126,9 @@ def nequip(path, batch_size=8, allegro=False):
 
     def own():
         manager = EnergyForceStressMetrics(ignore_nan=dict.fromkeys(("total_energy", "forces", "stress"), True))
+        manager.to(device_of(model))
         for batch in loader:
+            batch = AtomicDataDict.to_(batch, device_of(model))
             manager({key: value.detach() for key, value in model(batch.copy()).items()}, batch)
         errors = {name.removeprefix("per_atom_"): float(value) for name, value in manager.compute().items()}
         return {f"{t}_{metric}": errors[f"{t}_{metric}"] for t in TARGETS for metric in ("mae", "rmse")}
