@@ -30,9 +30,8 @@ lint: $(READY)
 	$(BIN)/mypy
 
 .venv/.installed: requirements-dev.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The pinned packages need Python 3.11 or newer: pass PYTHON=.")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "The pinned packages need Python 3.14 or newer: pass PYTHON=.")'
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q $$(grep '^torch==' $<)
 	.venv/bin/pip install -q -r $<
 	touch $@
 

@@ -1,5 +1,6 @@
 """One test body runs on every back end: ask for the `device` fixture."""
 
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic algorithms on a GPU
+multiprocessing.set_forkserver_preload(["fuseval"])  # or each worker of a loader would import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 

@@ -156,6 +156,7 @@ class Scaled(Net):
 def test_whatever_changed_counts(shared, monkeypatch):
     model = Scaled()
     evaluator = model.evaluator = shared(flow(model))
+    script = getattr(torch.jit, "script", lambda module: module)  # torch 2.16 has no TorchScript
     changes = [
         lambda: None,
         lambda: setattr(evaluator, "n_steps", 2),
@@ -165,7 +166,7 @@ def test_whatever_changed_counts(shared, monkeypatch):
         lambda: setattr(model, "out", nn.Linear(32, 8)),
         lambda: model.lift.register_forward_hook(lambda module, inputs, output: -output),
         lambda: nn.utils.parametrizations.weight_norm(model.encode).parametrizations.weight.original0.data.mul_(2),
-        lambda: setattr(model, "time", torch.jit.script(nn.Linear(1, 32))),
+        lambda: setattr(model, "time", script(nn.Linear(1, 32))),
         lambda: setattr(evaluator, "data_loader", [{"input": torch.ones(3, 1, 8), "target": torch.ones(3, 1, 8)}]),
     ]
     seen = []
@@ -247,6 +248,7 @@ def test_the_loader_is_sent_once_and_keeps_its_workers(shared, tmp_path):
     next(iter(loader))
     expected = evaluator()
     data.log.unlink()
+    data.sent = 0  # unless they are forked, this process's workers were sent it too
     assert scored(evaluator) == scored(evaluator) == pytest.approx(expected, rel=1e-6)
     assert data.sent == 1 and len(set(data.log.read_text().split())) == 1
     del data.items[9:]

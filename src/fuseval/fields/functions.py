@@ -17,7 +17,7 @@ def by_default(model: Any, **inputs: Any) -> Any:
     except (RuntimeError, TypeError, ValueError) as error:
         shapes = [f"{name} of shape {tuple(x.shape)}" for name, x in inputs.items() if isinstance(x, Tensor)]
         note = f"fuseval called model({', '.join(inputs)}) with {', '.join(shapes)}. For another call, pass call=."
-        vars(error).setdefault("__notes__", []).append(note)  # `add_note` needs Python 3.11
+        error.add_note(note)
         raise
 
 

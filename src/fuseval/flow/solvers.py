@@ -55,7 +55,7 @@ def schedule(
 @functools.lru_cache(8)
 def _schedule(solver: str, n_steps: int, times: tuple[float, ...] | None, real: type, euler_last: bool) -> Schedule:
     # In the state's precision, which gives the times that flowpde's models see.
-    grid = (
+    grid: np.ndarray = (
         np.array(times, real) if times is not None else np.arange(n_steps + 1, dtype=real) * (real(1) / real(n_steps))
     )
     if times is None:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,7 +18,6 @@ from ..atomistic.packages import unpack_chgnet, unpack_matgl
 from ..report.units import GPA
 from ..runtime.evaluator import placement
 
-T = TypeVar("T")
 # The engine merges and splits batches where it can. This size suits the models where it can't.
 _ATOMS_PER_BATCH = 256
 _COPIES: WeakKeyDictionary[Any, tuple[list[Any], Any]] = WeakKeyDictionary()  # kept, as plans belong to a module
@@ -34,7 +33,7 @@ class Batching(NamedTuple):
     dtype: torch.dtype  # torch's default while batches are built and run
 
 
-def in_batches(items: Iterable[T], atoms: Callable[[T], int]) -> Iterator[list[T]]:
+def in_batches[T](items: Iterable[T], atoms: Callable[[T], int]) -> Iterator[list[T]]:
     batch: list[T] = []
     size = 0
     for item in items:

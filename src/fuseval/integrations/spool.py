@@ -3,12 +3,9 @@
 import pickle
 import tempfile
 from collections.abc import Iterator
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class Spool(Generic[T]):
+class Spool[T]:
     """Append to it, then iterate over it any number of times. Close it when done."""
 
     def __init__(self) -> None:

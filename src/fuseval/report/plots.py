@@ -85,7 +85,7 @@ def _parity(report: Report, figure: Any) -> None:
     grey = False
     axes = figure.subplots(1, len(report.pairs), squeeze=False)[0]
     for axis, (target, pair) in zip(axes, report.pairs.items(), strict=True):
-        finite = np.isfinite(pair).all(0)
+        finite = np.isfinite(np.stack(pair)).all(0)
         unit = report.units.get(target, "")
         error_unit, factor = shown_unit(unit)
         # Errors are thousandths of the values, but a stress is read in GPa either way.
