@@ -10,7 +10,7 @@ from ..nodes import added, dense_meta, instead, meta_of, remove_dead_nodes, role
 from ..sizes import Inexact
 from ..views import RESHAPE
 from .formulas import Scattered
-from .kernel import Kernel
+from .kernel import Kernel, precompile
 from .regions import Region, regions_of
 from .source import Source
 
@@ -23,6 +23,7 @@ def fuse_for_triton(graph: fx.Graph) -> None:
     for region in sorted(regions, key=lambda region: -max(map(order.__getitem__, region.formulas))):
         _replace(region, max(region.formulas, key=order.__getitem__))
     remove_dead_nodes(graph)
+    precompile([node.target for node in graph.nodes if isinstance(node.target, Kernel)])
 
 
 def _launches(region: Region) -> int:
@@ -36,9 +37,9 @@ def _replace(region: Region, last: fx.Node) -> None:
     outputs = list(dict.fromkeys(roots.values()))
     try:
         source = Source(region, outputs)
+        kernel = Kernel(source)
     except Inexact:
         return
-    kernel = Kernel(source.text, region.width or 1, [meta_of(node).dtype for node in outputs], meta_of(last).device)
     starts = [_start(node, region) for node in outputs]
     graph = last.graph
     with graph.inserting_before(last.next):

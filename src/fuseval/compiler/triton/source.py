@@ -54,6 +54,7 @@ class Source:
 
     def __init__(self, region: Region, outputs: Sequence[fx.Node]) -> None:
         self.region = region
+        self.outputs = outputs
         self.tensors: list[fx.Node] = []
         self.sizes: list[Size] = []
         self._lines: list[str] = []
