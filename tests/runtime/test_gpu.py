@@ -2,6 +2,7 @@
 
 import gc
 import io
+import threading
 import warnings
 
 import numpy as np
@@ -329,17 +330,17 @@ def test_a_graph_freezes_no_scalar_of_the_host(gpu):
         gain += 1
 
 
-@pytest.mark.parametrize("rehearsed", [True, False])
-def test_a_failed_capture_costs_only_the_graph(sim, monkeypatch, rehearsed):
-    if not rehearsed:
-        monkeypatch.setattr(torch.sim, "set_sync_debug_mode", lambda mode: None)
+@pytest.mark.parametrize("foreseen", [True, False])
+def test_a_run_that_waits_costs_only_the_graph(gpu, monkeypatch, foreseen):
+    if not foreseen:
+        monkeypatch.setattr("fuseval.compiler.program._is_on_the_host", lambda node: False)
     gain = torch.full((8,), 2.0)
-    graphed, plain = (flow(d, call=lambda m, x, c, t: m(x, c, t) * gain.to(x), graphs=True) for d in (sim, "cpu"))
+    graphed, plain = (flow(d, call=lambda m, x, c, t: m(x, c, t) * gain.to(x), graphs=True) for d in (gpu, "cpu"))
     before = torch.accelerator.current_stream()
-    with counted() as counts:
-        assert graphed() == graphed() == pytest.approx(plain(), rel=1e-4)
-    assert counts.captures == (not rehearsed) and torch.accelerator.current_stream() == before
-    assert used(graphed) == {"regrouping", "tracing"} and "can't be captured" in graphed.explain()
+    assert graphed() == graphed() == pytest.approx(plain(), rel=1e-4)
+    assert torch.accelerator.current_stream() == before and torch.rand(2, device=gpu).sum() > 0
+    assert "regrouping" in used(graphed) and "graphs" not in used(graphed)
+    assert ("from the host" if foreseen else "can't be captured") in graphed.explain()
 
 
 def test_a_large_pool_is_not_kept(sim, monkeypatch):
@@ -352,11 +353,42 @@ def test_a_large_pool_is_not_kept(sim, monkeypatch):
     assert torch.sim.memory_allocated() - before < 100_000 and "between passes" in evaluator.explain()
 
 
-def test_explain_says_when_graphs_would_pay(gpu):
-    for graphs in (None, False):
-        evaluator = flow(gpu, graphs=graphs)
-        evaluator()
-        assert ("graphs=True" in evaluator.explain()) == (graphs is None)
+@pytest.mark.parametrize("make", [flow, potential])
+@pytest.mark.parametrize("graphs", [None, False, True])
+@pytest.mark.parametrize("small", [True, False])
+def test_graphs_are_the_default_for_small_kernels(gpu, monkeypatch, make, graphs, small):
+    if not small:
+        monkeypatch.setattr("fuseval.runtime.routes.SMALL_TENSOR_BYTES", 1)
+    evaluator = make(gpu, graphs=graphs)
+    evaluator()
+    assert ("graphs" in used(evaluator)) == (small if graphs is None else graphs), evaluator.explain()
+
+
+def test_nothing_is_captured_while_another_thread_may_use_the_device(gpu):
+    done = threading.Event()
+    thread = threading.Thread(target=lambda: done.wait())
+    evaluator = flow(gpu)
+    thread.start()
+    try:
+        expected = evaluator()
+    finally:
+        done.set()
+        thread.join()
+    assert "graphs" not in used(evaluator) and __name__ in evaluator.explain()
+    assert evaluator() == expected and "graphs" in used(evaluator)
+
+
+def test_graphs_outlive_those_of_another_model(gpu):
+    """torch gives up a stream's cuBLAS workspace with any graph that was captured on it."""
+    first = flow(gpu)
+    second = flow(gpu, 3)
+    first()
+    expected = second()
+    del first
+    gc.collect()
+    torch.get_device_module(gpu).empty_cache()
+    bystanders = [torch.ones(1 << 20, device=gpu) for _ in range(16)]
+    assert second() == expected and all(bystander.eq(1).all() for bystander in bystanders)
 
 
 @pytest.mark.parametrize("capturable", [True, False])

@@ -75,7 +75,11 @@ def set_rng_state(state, device=None):
     kernels.GENERATOR.set_state(state)
 
 
-def Stream(device=None):
+def empty_cache():
+    pass
+
+
+def Stream(device=None, priority=0):
     return torch.Stream("sim")
 
 

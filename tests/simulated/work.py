@@ -37,11 +37,11 @@ class Queue:
         return results
 
     def sync(self, cause):
+        if self.sync_mode:
+            raise RuntimeError(f"called a synchronizing operation ({cause})")
         if self.capture is not None:
             self.capture.broken = True
             raise RuntimeError(f"{cause} is not permitted while a stream is capturing")
-        if self.sync_mode:
-            raise RuntimeError(f"called a synchronizing operation ({cause})")
         self.counts.syncs += 1
         self.busy = False
 

@@ -105,6 +105,7 @@ class StagedGraph:
         self.winograd = any(node.meta.get("winograd") for node in calls)
         self.fresh = _fresh(self.stages[Role.STATE].results)
         self.custom = any(getattr(node.target, "namespace", "aten") != "aten" for node in calls)
+        self.uses_host = any(_is_on_the_host(node) for node in (*self.inputs, *calls) if node.users)
         self.pools_rows = any(map(_pools_rows, calls))
 
     def tensor_bytes(self, role: Role, sizes: Sequence[int]) -> list[int]:
@@ -113,6 +114,12 @@ class StagedGraph:
         made = [math.prod(evaluate(size, sizes) for size in shape_of(n)) * meta_of(n).dtype.itemsize for n in nodes]
         saved = [node.args for node in self.stages[role].nodes if node.target is saved_registers]
         return made + [evaluate(rows, sizes) * slots * dtype.itemsize for _, rows, slots, dtype in saved]  # type: ignore[arg-type, operator, union-attr, misc]
+
+
+def _is_on_the_host(node: fx.Node) -> bool:
+    """Or reads a tensor there. A GPU's kernel takes a scalar that follows from the weights as a plain number."""
+    tensors = [value for value in (node, *node.all_input_nodes) if is_tensor(value)]
+    return any(meta_of(x).device.type == "cpu" and (shape_of(x) or stage(x) != Role.WEIGHTS) for x in tensors)
 
 
 def _pools_rows(node: fx.Node) -> bool:

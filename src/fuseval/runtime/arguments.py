@@ -36,6 +36,11 @@ def has_narrow_rows(tensors: Tensors) -> bool:
     return _is_graph(tensors) and all(tensor.numel() <= _NARROW * max(_rows(tensor), 1) for tensor in tensors)
 
 
+def device_of(tensors: Tensors) -> torch.device:
+    """A GPU's call may take some of them on the host, such as a time step."""
+    return next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0]).device
+
+
 def kinds_of(tensors: Tensors) -> list[Hashable]:
     """Equal for the tensors that one program can take."""
     for tensor in tensors:

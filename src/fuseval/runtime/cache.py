@@ -7,6 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ..compiler import Unsupported, Variant
 from .graphs import Graphs
 from .plan import Plan
@@ -26,6 +28,10 @@ class Entry:
     graphs: Graphs | None = None
     budget: int | None = None  # bytes of a device's memory. It is set once, since the chunks decide the bits
     turn: int = 0  # counts the passes, so that each checks another piece
+
+    def graphs_on(self, device: torch.device) -> Graphs:
+        self.graphs = self.graphs or Graphs(device)
+        return self.graphs
 
     def settle(self, plan: Plan) -> Plan:
         """The one place where a plan changes: once in the first call, and after that only if a check fails."""

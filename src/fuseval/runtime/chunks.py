@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from .workload import B
+from .workload import Batch
 
 
-def chunks(batch: B, cost: int, workers: int) -> list[B]:
+def chunks[B: Batch](batch: B, cost: int, workers: int) -> list[B]:
     """Runs of rows of about equal cost, up to about `cost`; as many for each worker, if there are enough rows."""
     ends = np.cumsum(batch.costs)
     count = workers * -(-int(ends[-1]) // (workers * cost))

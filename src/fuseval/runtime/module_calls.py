@@ -16,16 +16,19 @@ from ..compiler.passes.layouts import in_order
 from ..compiler.tracing.recorder import active_recorder, traced
 from ..compiler.tracing.schemas import schema_of
 from ..compiler.tracing.tracer import Function, Recording
-from .arguments import grown, has_narrow_rows, inputs_of, pieces_of
+from .arguments import device_of, grown, has_narrow_rows, inputs_of, pieces_of
 from .cache import Entry
 from .gradients import Differentiable, Plain, Tensors, attached
+from .graphs import Graphs
 from .nests import Builder, Flattener, Spec
-from .plan import ATTACHMENT_SECONDS, LOOK_SECONDS_PER_STEP, RECOMPUTATION, first_not_slower
+from .plan import ATTACHMENT_SECONDS, FEW_CALLS, LOOK_SECONDS_PER_STEP, RECOMPUTATION, first_not_slower
 from .planner import now, serves_real_batches
+from .replaying import ReplayedCall
 from .splitting import SplitCall
 from .witness import WeightWitness
 
 _FEWEST_OPS = 3  # views aside. Fewer gain less than their call costs
+_FEWEST_LAUNCHES = 16  # the same on a GPU, where an op costs the host no more than its launch
 _AS_WRITTEN = threading.local()
 
 
@@ -94,6 +97,7 @@ class Signature:
         optimizations: Optimizations,
         entry: Entry,
         sealed: bool,
+        graphs: Graphs | None,
     ) -> None:
         self.call = call
         self.spec = spec
@@ -104,16 +108,20 @@ class Signature:
         self.need_grad = [tensor.requires_grad and modes.grad for tensor in tensors]
         self.have_history = not all(tensor.is_leaf for tensor in tensors)
         self.optimizations = optimizations
-        self.forward = self._compiled_call("forward", self._function, tensors, self._vet)
+        self.device = device_of(tensors)
+        self.forward = self._compiled_call("forward", self._function, tensors, self._vet, graphs)
         self.derivatives: dict[Hashable, CompiledCall | None] = {}
         self.counted = 0  # of its `looks`, as setbacks
         self.witnesses: dict[Bound, WeightWitness] = {}
 
-    def _compiled_call(self, name: Hashable, function: Function, tensors: Tensors, vet: Any) -> CompiledCall:
+    def _compiled_call(
+        self, name: Hashable, function: Function, tensors: Tensors, vet: Any, graphs: Graphs | None = None
+    ) -> CompiledCall:
         fuses = self.optimizations.kernels and has_narrow_rows(tensors)
         optimizations = replace(self.optimizations, row_fusion=fuses)
         variants = self.entry.variants[name]
-        call = SplitCall(function, inputs_of(tensors), self.state, optimizations, variants, grown, vet=vet)
+        kind: Any = SplitCall if self.device.type == "cpu" else functools.partial(ReplayedCall, graphs=graphs)
+        call = kind(function, inputs_of(tensors), self.state, optimizations, variants, grown, vet=vet)
         if pieces := pieces_of(tensors):
             with contextlib.suppress(GuardFailure, ModelError):  # if they show too little, the whole call is traced
                 call.look(pieces[0], pieces[1:], serves_real_batches)
@@ -122,23 +130,30 @@ class Signature:
     def pays(self, tensors: Tensors, calls: float) -> bool:
         """Whether a pass of that many such calls, with the trace that it takes, is no slower than a plain one."""
         bound = self.forward(*tensors)[1]
+        sizes = bound.variant.sizes_of([tensor.shape for tensor in tensors]) or []
+        if isinstance(self.forward, ReplayedCall) and self.forward.suits_graphs(bound, sizes):
+            return calls > FEW_CALLS
         look = LOOK_SECONDS_PER_STEP * len(bound.recording.trace.steps) / calls
         recording = bound.recording
         recomputes = any(recording.structure.outputs_need_grad) and not recording.differentiates
 
         def seconds(compiled: bool) -> float:
             inputs = [tensor.detach().clone() for tensor in tensors]
-            begin = now(tensors[0].device)
+            begin = now(self.device)
             try:
                 (self._compiled_outputs if compiled else self._function)(*inputs)
             finally:
                 self.state.restore()
-            took = now(tensors[0].device) - begin
+            took = now(self.device) - begin
             if not compiled:
                 return took
             return RECOMPUTATION * (took + look) + ATTACHMENT_SECONDS if recomputes else took + look
 
         return first_not_slower([True, False], seconds, margin=1)
+
+    @property
+    def replays(self) -> bool:
+        return isinstance(self.forward, ReplayedCall) and self.forward.replays > 0
 
     @property
     def looks(self) -> int:
@@ -173,7 +188,7 @@ class Signature:
         if recording.differentiates and self.have_history:
             raise Unsupported("it takes a gradient, which may run through its caller's code")
         ops = [step.op for step in recording.trace.steps if not isinstance(step.op, str)]
-        if sum(not schema_of(op).view for op in ops) < _FEWEST_OPS:
+        if sum(not schema_of(op).view for op in ops) < (_FEWEST_OPS if self.device.type == "cpu" else _FEWEST_LAUNCHES):
             raise TooSmall
 
     def has_same_weights(self) -> bool:
@@ -188,9 +203,10 @@ class Signature:
     def __call__(self, flattener: Flattener) -> Any:
         tensors = flattener.tensors
         outputs, bound = self._compiled_outputs(*tensors)
-        if bound not in self.witnesses:
-            self.witnesses[bound] = WeightWitness(bound.recording.weights)
         results: Results = bound.recording.structure
+        if bound not in self.witnesses:
+            values = bound.recording.reads_weights or any(results.outputs_need_grad)
+            self.witnesses[bound] = WeightWitness(bound.recording.weights, values)
         for tensor, before, after in zip(tensors, self.need_grad, results.inputs_need_grad, strict=True):
             if before != after:
                 tensor.requires_grad_(after)

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,30 +14,39 @@ from ..compiler import Bound, LazyInit, ModelError, Optimizations, Snapshot, Uns
 from ..compiler.errors import strict
 from ..compiler.internals import CALL_OVERRIDE, CallOverride, call_with_hooks, is_compiled, is_transformed
 from ..compiler.tracing.recorder import active_recorder
-from ..ops import backend
 from ..ops.nn.row_program import release_saved_registers
-from .arguments import kinds_of
+from .arguments import device_of, kinds_of
 from .cache import entry_for
+from .captures import can_capture, is_capturing
 from .explanation import Explanation, Section, optimizations_of
+from .graphs import REPLAYED
 from .isolation import roots_of
 from .module_calls import Modes, Signature, TooSmall, runs_as_written
 from .nests import Flattener
 from .plan import BYTES_PER_LOOK, CALLS_PER_LOOK, MOST_LAYOUTS, SPARE_FAILURES, Scope
+from .planner import possible_on
+
+
+class Terms(NamedTuple):
+    """What the modules of one model may use."""
+
+    optimizations: Optimizations
+    calls: float = math.inf  # of the model, that are expected in a pass
+    graphs: bool = True
 
 
 class ModuleCall(CallOverride):
     """Stands in for a module's call. Where it runs the module as written, the modules inside get their turn."""
 
-    def __init__(self, name: str, module: nn.Module, optimizations: Optimizations, calls: float) -> None:
+    def __init__(self, name: str, module: nn.Module, terms: Terms, sealed: bool) -> None:
         self.name = name
         self.module = module
-        self.optimizations = optimizations
-        self.calls = calls  # that are expected in a pass
+        self.terms = terms
         self.thread = threading.get_ident()
         self.as_written: Callable[..., Any] = vars(module).get(CALL_OVERRIDE) or call_with_hooks(module)
         self.state: Snapshot | None = None
         self.signatures: dict[Hashable, Signature] = {}
-        self.sealed = False  # whether no code of the user's runs after it, and so might read its attributes
+        self.sealed = sealed  # whether no code of the user's runs after it, and so might read its attributes
         self.compiled_calls = 0
         self.earned = 0.0  # the setbacks that those have repaid
         self.setbacks = 0  # failed runs, and traces after the first
@@ -48,7 +57,7 @@ class ModuleCall(CallOverride):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_transformed() or runs_as_written() or active_recorder() or threading.get_ident() != self.thread:
             return self.as_written(*args, **kwargs)
-        if not self.has_given_up and not _has_saved_tensor_hooks() and self._is_steady():
+        if not (self.has_given_up or _has_saved_tensor_hooks() or is_capturing()) and self._is_steady():
             try:
                 return self._compiled(args, kwargs)
             except Exception as error:  # if it is the model's own, it is raised below
@@ -90,13 +99,14 @@ class ModuleCall(CallOverride):
         if refusal := entry.refusals.get(self.state.outline()):
             raise _without_traceback(refusal)
         self.setbacks += bool(self.signatures)
-        on_cpu = backend(flattener.tensors[0].device) == "cpp"
-        optimizations = self.optimizations if on_cpu else Optimizations(outputs_escape=True)
+        device = device_of(flattener.tensors)
+        optimizations = replace(possible_on(device, self.terms.optimizations), outputs_escape=True)
+        graphs = entry.graphs_on(device) if self.terms.graphs and can_capture(device) else None
         try:
             given = spec, flattener.tensors, modes
-            signature = Signature(self.as_written, *given, self.state, optimizations, entry, self.sealed)
+            signature = Signature(self.as_written, *given, self.state, optimizations, entry, self.sealed, graphs)
             entry.pays = entry.pays or torch.are_deterministic_algorithms_enabled()
-            if not (entry.pays or signature.pays(flattener.tensors, self.calls)):
+            if not (entry.pays or signature.pays(flattener.tensors, self.terms.calls)):
                 raise Unsupported("it was slower when compiled")
             entry.pays = True
             result = self._run(signature, flattener)
@@ -145,19 +155,16 @@ def _without_traceback(error: Exception) -> Unsupported:
 class CompiledModules:
     """Inside `with modules.installed():`, calls of the model and of its modules on this thread are compiled.
 
-    `skip` is a module that is already known not to compile, and `calls` says how often the model will be called. If it
-    is `sealed`, only our own code runs around the model's call.
+    `skip` is a module that is already known not to compile. If the model is `sealed`, only our own code runs around
+    its call.
     """
 
-    def __init__(
-        self, model: Any, allowed: Optimizations, skip: Any = None, calls: float = math.inf, sealed: bool = False
-    ) -> None:
-        self.winograd = allowed.winograd
-        optimizations = replace(allowed, outputs_escape=True)
+    def __init__(self, model: Any, terms: Terms, skip: Any = None, sealed: bool = False) -> None:
+        self.winograd = terms.optimizations.winograd
         named = {id(module): (name, module) for root in roots_of(model) for name, module in _candidates("", root)}
-        self.calls = [ModuleCall(name, part, optimizations, calls) for name, part in named.values() if part is not skip]
-        for call in self.calls:
-            call.sealed = sealed and call.module is model
+        self.calls = [
+            ModuleCall(name, part, terms, sealed and part is model) for name, part in named.values() if part is not skip
+        ]
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -185,6 +192,8 @@ class CompiledModules:
                 section.modules.append(name)
                 for bound in call.used:
                     section.used.update(optimizations_of(bound))
+            if any(signature.replays for signature in call.signatures.values()):
+                section.used["graphs"] = REPLAYED
             if call.cause and not isinstance(call.cause, TooSmall) and (call.has_given_up or not call.compiled_calls):
                 section.not_compiled[name] = str(call.cause)
         return section
@@ -214,7 +223,7 @@ def accelerated(model: nn.Module) -> Iterator[CompiledModules]:
     """
     if not roots_of(model):
         raise TypeError(f"accelerated() got a {type(model).__name__}; expected a module, or an object that holds some.")
-    modules = CompiledModules(model, Optimizations(kernels=True, winograd=True))
+    modules = CompiledModules(model, Terms(Optimizations(kernels=True, winograd=True, triton=True)))
     try:
         with modules.installed():
             yield modules

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,26 +15,22 @@ import torch
 from ..compiler import Bound, GuardFailure, Optimizations, describe
 from ..compiler.agreement import uses_tf32
 from ..compiler.errors import strict
-from ..compiler.program import Program
 from ..ops import backend
 from .cache import entry_for
 from .chunks import chunks
 from .explanation import Explanation, Section
-from .graphs import Graphs
-from .modules import CompiledModules
+from .modules import CompiledModules, Terms
 from .options import Options
 from .plan import MOST_LAYOUTS, Plan, Scope, read_ahead
-from .planner import Earlier, precision
+from .planner import Earlier, possible_on, precision
 from .randomness import RandomStream, rewinder
 from .routes import Route
 from .workers import Workers
-from .workload import B, Outputs, Workload, concatenated
-
-T = TypeVar("T")
+from .workload import Batch, Outputs, Workload, concatenated
 
 
 @dataclass
-class Group(Generic[B]):
+class Group[B: Batch]:
     """Consecutive batches of the loader that one program serves; or one batch that none does."""
 
     route: Route[B]
@@ -45,7 +41,7 @@ class Group(Generic[B]):
     merged: Any = None
 
 
-class Pass(Generic[B]):
+class Pass[B: Batch]:
     """`count` is the number of batches, if it is known. A pass that `pauses` hands control to the user between them."""
 
     def __init__(
@@ -112,7 +108,7 @@ class Pass(Generic[B]):
         """The bytes of batches that may wait to be merged."""
         return min((read_ahead(route.entry.budget) for route in self.routes.values()), default=0)
 
-    def load(self, batches: Iterator[T]) -> T | None:
+    def load[T](self, batches: Iterator[T]) -> T | None:
         with self.timed("loading"), self.loading():
             return next(batches, None)
 
@@ -191,22 +187,9 @@ class Pass(Generic[B]):
 
     def _compiled(self, route: Route[B], bound: Bound, batch: B) -> tuple[Outputs, Sequence[Any]]:
         with torch.inference_mode():
-            graphs = route.graphs_for(bound)
-            if graphs and (outputs := self._replayed(graphs, route, bound, batch)):
+            if outputs := route.replayed(bound, batch):
                 return outputs, ()
             return self.workload.compiled(bound, batch, route.first, self.workers.halt)
-
-    def _replayed(self, graphs: Graphs, route: Route[B], bound: Bound, batch: B) -> Outputs | None:
-        if graphs.refusal:
-            return None
-        padded, unpadded = self.workload.bucketed(bound, batch)
-
-        def run(program: Program, tensors: Sequence[torch.Tensor]) -> Outputs:
-            inputs = padded.with_tensors(tensors)
-            return self.workload.compiled(replace(bound, program=program), inputs, route.first, None)[0]
-
-        outputs = graphs.run(run, bound, padded.tensors())
-        return outputs and unpadded(outputs)
 
     def _finish(self, group: Group[B]) -> list[tuple[B, Outputs]]:
         if group.outputs is not None:
@@ -260,10 +243,11 @@ class Pass(Generic[B]):
             return self._as_written(route, batch)
         if route not in self.modules:
             kernels = "kernels" not in dict(route.plan.dropped)
-            allowed = Optimizations(kernels, winograd=kernels and self.workload.winograd)
+            allowed = Optimizations(kernels, winograd=kernels and self.workload.winograd, triton=True)
             calls = self.count * (self.workload.calls_per_batch or math.inf)
             sealed = self.workload.is_sealed(batch)
-            self.modules[route] = CompiledModules(self.workload.model, allowed, route.skipped_module, calls, sealed)
+            terms = Terms(possible_on(self.workload.device, allowed), calls, self.options.graphs is not False)
+            self.modules[route] = CompiledModules(self.workload.model, terms, route.skipped_module, sealed)
         modules = self.modules[route]
         if not modules.winograd:
             return self._as_written(route, batch, modules.installed)
@@ -313,9 +297,6 @@ class Pass(Generic[B]):
             own = self.modules[route].section(plan.reason)
             section = replace(own, used=section.used | own.used, unused=section.unused, notes=section.notes)
         section.unused.update(plan.dropped)
-        if self.options.graphs and route.entry.graphs and route.entry.graphs.refusal:
-            section.used.pop("graphs", None)
-            section.unused["graphs"] = route.entry.graphs.refusal
         if self.options.bf16:
             measured = (
                 "was not measured" if plan.deviation is None else f"is {plan.deviation:.1e} of the model's output"

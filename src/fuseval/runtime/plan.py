@@ -4,7 +4,6 @@ import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from ..compiler import Optimizations
 
@@ -38,8 +37,6 @@ RECOMPUTATION = 1.4  # a compiled module's backward pass runs its forward pass a
 ATTACHMENT_SECONDS = 1e-3  # of Python, to tie such a call into autograd's graph and to start its backward pass
 MOST_LAYOUTS = 32  # of batches in a pass, or of a module's arguments. Further ones run as written
 
-T = TypeVar("T")
-
 
 class Scope(enum.Enum):
     """What is compiled."""
@@ -66,7 +63,7 @@ def is_short(calls: float, values: int) -> bool:
     return calls <= FEW_CALLS and values <= SMALL_INPUT
 
 
-def first_not_slower(candidates: Sequence[T], seconds: Callable[[T], float], margin: float = CLEARLY_SLOWER) -> T:
+def first_not_slower[T](candidates: Sequence[T], seconds: Callable[[T], float], margin: float = CLEARLY_SLOWER) -> T:
     """The first candidate, unless the next is clearly faster in each timing; and so on down the list.
 
     `seconds` is infinite for one that can't run.

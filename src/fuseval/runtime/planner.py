@@ -7,7 +7,7 @@ import operator
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Generic, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,10 +20,10 @@ from ..ops import backend
 from ..ops.devices import synchronize
 from ..ops.dispatch import cpu_kernels
 from .cache import Entry
-from .graphs import has_small_kernels
+from .graphs import SMALL_TENSOR_BYTES, mean_tensor_bytes
 from .plan import Plan, Scope, first_not_slower
 from .randomness import rewinder
-from .workload import B, Outputs, Workload
+from .workload import Batch, Outputs, Workload
 
 clock = time.perf_counter
 
@@ -48,7 +48,7 @@ class Earlier(NamedTuple):
     look: Look
 
 
-class Planner(Generic[B]):
+class Planner[B: Batch]:
     """Makes compiled calls for batches like `first`. Any method may raise `Unsupported`."""
 
     def __init__(self, workload: Workload[B], first: B, entry: Entry, earlier: Earlier | None) -> None:
@@ -91,7 +91,7 @@ class Planner(Generic[B]):
         call = self._call(plan)
         with contextlib.suppress(Exception):  # a full look finds the cause
             found = call.find(self._tensors(self.first)) if call.bind_unchecked(self.earlier) else None
-            if found and has_small_kernels(*found):
+            if found and mean_tensor_bytes(*found) < SMALL_TENSOR_BYTES:
                 return call, self._plain_results()
         return None
 
@@ -140,9 +140,8 @@ class Planner(Generic[B]):
     def first_plan(self, bf16: bool, inductor: bool) -> tuple[Plan, CompiledCall | None]:
         """What was asked for, or is known to be good, unless the next best is clearly faster."""
         workload = self.workload
-        kernels = backend(workload.device) == "cpp"
-        triton = backend(workload.device) == "triton" and workload.device.type != "cpu"
-        own = Optimizations(kernels, kernels and workload.row_fusion, kernels and workload.winograd, triton=triton)
+        own = possible_on(workload.device, Optimizations(True, workload.row_fusion, workload.winograd, triton=True))
+        kernels = own.kernels
         usual = Plan(Scope.CALL, optimizations=own)
         candidates = [usual]
         if usual.optimizations.row_fusion:
@@ -183,6 +182,14 @@ class Planner(Generic[B]):
             return math.inf
         finally:
             self.state.restore()
+
+
+def possible_on(device: torch.device, wanted: Optimizations) -> Optimizations:
+    """Those of the `wanted` that the device's back end has."""
+    if backend(device) == "cpp":
+        return replace(wanted, triton=False)
+    triton = wanted.triton and backend(device) == "triton" and device.type != "cpu"
+    return Optimizations(outputs_escape=wanted.outputs_escape, triton=triton)
 
 
 def has_symbols(variant: Variant) -> bool:

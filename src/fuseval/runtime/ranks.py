@@ -3,14 +3,13 @@
 import contextlib
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..ops.devices import current
 
-T = TypeVar("T")
 _last_barrier: list[Any] = []
 
 
@@ -23,7 +22,7 @@ class Ranks:
         if self.rank < 0:
             raise ValueError("this process is not a member of process_group.")
 
-    def gather(self, work: Callable[[], T], device: torch.device) -> list[T]:
+    def gather[T](self, work: Callable[[], T], device: torch.device) -> list[T]:
         """Do `work` on every rank and return all results. An exception on any rank is raised on all."""
         if self.group is None:
             return [work()]

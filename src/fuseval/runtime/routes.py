@@ -2,28 +2,29 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Generic
+from typing import Any
 
 import torch
 
 from ..compiler import Bound, CompiledCall, GuardFailure, LazyInit, ModelError, Unsupported
 from ..compiler.agreement import discrepancy
 from ..compiler.nodes import Role
-from ..compiler.program import Sizes
+from ..compiler.program import Program, Sizes
 from ..ops.devices import spare_memory
 from .cache import Entry
 from .explanation import Section, optimizations_of
-from .graphs import Graphs, has_small_kernels, why_no_graphs
+from .graphs import REPLAYED, SMALL_TENSOR_BYTES, Graphs, mean_tensor_bytes, why_no_graphs
 from .options import Options
 from .plan import SPARE_FAILURES, Plan, Scope, chunk_cost, device_budget, is_short
 from .planner import Earlier, Planner, serves_real_batches, without
 from .witness import WeightWitness
-from .workload import B, Outputs, Workload
+from .workload import Batch, Outputs, Workload
 
 
-class Route(Generic[B]):
+class Route[B: Batch]:
     """`call` is the compiled call, for as long as the plan is to use it."""
 
     def __init__(
@@ -41,6 +42,8 @@ class Route(Generic[B]):
         self._unchecked: tuple[Bound, Outputs] | None = None  # and what it has to give for the first batch
         self._witness: WeightWitness | None = None
         self._costs: dict[Bound, int] = {}
+        self._graphs: Graphs | None = None  # of the first program
+        self._most_replayed = math.inf  # the cost of a call, past which its kernels outlast their launches
         self._shrunk: set[int] = set()
         self._successes = 0
         self._failures = 0
@@ -151,7 +154,10 @@ class Route(Generic[B]):
             self.failed(str(refusal))
             return None
         if bound not in self._costs:
-            self._costs[bound] = self._chunk_cost(bound, sizes, int(batch.calls()[0].costs.sum()))
+            cost = int(batch.calls()[0].costs.sum())
+            self._costs[bound] = self._chunk_cost(bound, sizes, cost)
+            if bound is self.call.bound[0]:
+                self._prepare_graphs(bound, sizes, cost)
         return bound
 
     def _select(self, call: CompiledCall, batch: B) -> tuple[Bound, Sizes]:
@@ -169,8 +175,6 @@ class Route(Generic[B]):
         """0 if the model has to see the loader's batches."""
         self.section.used.update(optimizations_of(bound))
         self.section.unused.update(bound.variant.dropped)
-        if self.options.graphs is None and not why_no_graphs(self.workload, bound) and has_small_kernels(bound, sizes):
-            self.section.unused["graphs"] = "the kernels are small, so graphs=True is likely to be faster"
         if bound.variant.mixing:
             self.section.unused["regrouping"] = bound.variant.mixing
             return 0
@@ -184,18 +188,41 @@ class Route(Generic[B]):
         self.section.used["regrouping"] = f"rows are independent, so a call takes up to {chosen} {self.workload.unit}"
         return chosen
 
-    def graphs_for(self, bound: Bound) -> Graphs | None:
-        """The CUDA graphs of this program, if they were asked for and can be used."""
-        if not self.options.graphs or bound is not (self.call and self.call.bound[0]):
-            return None
-        if reason := why_no_graphs(self.workload, bound):
+    def _prepare_graphs(self, bound: Bound, sizes: Sizes, cost: int) -> None:
+        workload = self.workload
+        asked = self.options.graphs
+        self._graphs = None
+        if asked is False or (asked is None and workload.device.type == "cpu"):
+            return
+        once = None if workload.recurring else "there is no second pass to repay their capture"
+        if reason := why_no_graphs(bound, workload.device, workload.calls_per_batch) or once:
             self.section.unused["graphs"] = reason
+            return
+        self._graphs = self.entry.graphs_on(workload.device)
+        self._graphs.keep_if(bound, workload.schedule)
+        if not asked:
+            self._most_replayed = cost * SMALL_TENSOR_BYTES / max(1, mean_tensor_bytes(bound, sizes))
+
+    def replayed(self, bound: Bound, batch: B) -> Outputs | None:
+        """The results of a call from a CUDA graph, if there can be one and it pays."""
+        graphs = self._graphs
+        if graphs is None or bound is not (self.call and self.call.bound[0]):
             return None
-        if "graphs" not in self.section.used:
-            self.section.used["graphs"] = "a run is replayed as one CUDA graph"
-            self.entry.graphs = self.entry.graphs or Graphs(self.workload.device)
-            self.entry.graphs.keep_if(bound, self.workload.schedule)
-        return self.entry.graphs
+        if graphs.refusal or batch.costs.sum() > self._most_replayed:
+            self.section.unused["graphs"] = graphs.refusal or "the kernels take longer than their launches"
+            return None
+        padded, unpadded = self.workload.bucketed(bound, batch)
+
+        def run(program: Program, tensors: Sequence[torch.Tensor]) -> Outputs:
+            inputs = padded.with_tensors(tensors)
+            return self.workload.compiled(replace(bound, program=program), inputs, self.first, None)[0]
+
+        if outputs := graphs.run(run, bound, padded.tensors(), insist=bool(self.options.graphs)):
+            self.section.used["graphs"] = REPLAYED
+            return unpadded(outputs)
+        self.section.unused["graphs"] = graphs.refusal or graphs.delay or ""
+        # Padded all the same, since the bits may depend on the sizes.
+        return unpadded(run(bound.program, padded.tensors()))
 
     def cost_per_call(self, bound: Bound) -> int:
         return self._costs[bound]
@@ -239,7 +266,7 @@ class Route(Generic[B]):
     def step_down(self, reason: str, for_good: bool = True) -> None:
         """Leave the whole call to the user's Python, and compile the modules that it calls."""
         self.call = None
-        scope = Scope.MODULES if self.options.tune and self.workload.device.type == "cpu" else Scope.NOTHING
+        scope = Scope.MODULES if self.options.tune else Scope.NOTHING
         self.plan = replace(self.plan, scope=scope, reason=reason)
         if not self._successes:
             self.section.used.clear()

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from .cache import forget
 from .explanation import Explanation
@@ -15,12 +15,11 @@ from .passes import Pass
 from .planner import Earlier, now
 from .randomness import RandomStream, derived_seed
 from .ranks import Ranks
-from .workload import B, Outputs, Workload
+from .workload import Batch, Outputs, Workload
 
-T = TypeVar("T")
 # Starts a pass over this rank's batches. Returns them, and how many there are if that is known.
-Open = Callable[[Ranks], tuple[Iterable[B], int | None]]
-Results = Iterator[tuple[B, Outputs]]
+type Open[B: Batch] = Callable[[Ranks], tuple[Iterable[B], int | None]]
+type Results[B: Batch] = Iterator[tuple[B, Outputs]]
 # Turns a pass's batches into results. One that feeds results back calls `Pass.map` again for each step.
 Loop = Callable[[Pass[Any], Iterator[Any]], Iterator[Any]]
 
@@ -40,7 +39,7 @@ class Runtime(Options):
         forget(self._owner)
         self.reader.release()
 
-    def read(
+    def read[B: Batch](
         self, loader: Iterable[Any], seed: int, limit: int | None, prepare: Callable[[Batches], Iterator[B]]
     ) -> Open[B]:
         """The loader's batches, as `prepare` turns them into the workload's."""
@@ -51,7 +50,7 @@ class Runtime(Options):
 
         return start
 
-    def run(
+    def run[B: Batch, T](
         self, workload: Workload[B], start: Open[B], seed: int, score: Callable[[Any], T], loop: Loop = Pass.map
     ) -> list[T]:
         """On each rank, call `score` with an iterator over its batches and their results. Returns all its values."""
@@ -67,7 +66,7 @@ class Runtime(Options):
 
         return ranks.gather(share, workload.device)
 
-    def iterate(
+    def iterate[B: Batch, T](
         self,
         workload: Workload[B],
         start: Open[B],
@@ -91,7 +90,7 @@ class Runtime(Options):
                     return
                 yield item
 
-    def _begin(
+    def _begin[B: Batch](
         self,
         stack: contextlib.ExitStack,
         workload: Workload[B],
@@ -117,7 +116,7 @@ class Runtime(Options):
         self._earlier = {layout: route.earlier for layout, route in one.routes.items() if route.earlier}
 
     @contextlib.contextmanager
-    def _bar(self, batches: Iterator[B], count: float) -> Iterator[Iterator[B]]:
+    def _bar[T](self, batches: Iterator[T], count: float) -> Iterator[Iterator[T]]:
         if not (self.progress or (self.progress is None and sys.stderr is not None and sys.stderr.isatty())):
             yield batches
             return
@@ -127,6 +126,6 @@ class Runtime(Options):
             yield iter(bar)
 
 
-def _closing(items: Iterator[T], source: Batches) -> Iterator[T]:
+def _closing[T](items: Iterator[T], source: Batches) -> Iterator[T]:
     with contextlib.closing(source):
         yield from items

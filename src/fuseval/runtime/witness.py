@@ -14,14 +14,17 @@ _SAMPLES = 64  # values of each weight that are compared
 
 
 class WeightWitness:
-    """Neither fused optimizers nor writes through `.data` move a tensor's version, so values are compared too."""
+    """Neither fused optimizers nor writes through `.data` move a tensor's version, so values are compared too.
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
+    That waits for a GPU, so it can be left out for a program that holds nothing computed from the `values`.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], values: bool = True) -> None:
         self._all = weights
         self._buffers: list[tuple[Tensor, Tensor]] | None = None  # each with its copy
         self.weights = [weight for weight in weights if weight.layout is torch.strided]
         self._samples: dict[Any, list[Tensor]] = defaultdict(list)
-        for weight in self.weights:
+        for weight in self.weights if values else [weight for weight in self.weights if weight.is_cpu]:
             self._samples[weight.device, weight.dtype].append(_spread_over(weight.detach()))
         self._marks = self._read_marks()
         self._values = self._read_values()

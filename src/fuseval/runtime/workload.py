@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from ..compiler.program import Sizes
 from ..compiler.tracing.tracer import Function
 
 Outputs = dict[str, Tensor]  # each holds the rows' results, one after another along its first axis
-B = TypeVar("B", bound="Batch")
 
 
 class Batch(Protocol):
@@ -32,23 +31,23 @@ class Batch(Protocol):
     def why_whole(self) -> str | None:
         """The reason, if `layout` is None."""
 
-    def owned(self: B) -> B:
+    def owned(self) -> Self:
         """The same batch, in memory that the loader can't reuse for its next."""
 
     def tensors(self) -> list[Tensor]:
         """All that the model reads."""
 
-    def with_tensors(self: B, tensors: Sequence[Tensor]) -> B: ...
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Self: ...
 
-    def calls(self: B) -> Sequence[B]:
+    def calls(self) -> Sequence[Self]:
         """Its rows as a plain loop hands them to the model."""
 
-    def take(self: B, start: int, stop: int) -> B: ...
+    def take(self, start: int, stop: int) -> Self: ...
 
-    def merge(self: B, others: Sequence[B]) -> B: ...
+    def merge(self, others: Sequence[Self]) -> Self: ...
 
 
-class Workload(Protocol[B]):
+class Workload[B: Batch](Protocol):
     """A model, and what is done with it for each batch."""
 
     model: Any
