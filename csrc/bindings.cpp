@@ -43,5 +43,6 @@ PYBIND11_MODULE(FUSEVAL_MODULE, module) {
   KERNEL(group_norm);
   KERNEL(layer_norm);
   KERNEL(attention);
+  KERNEL(compress);
   KERNEL(row_program);
 }

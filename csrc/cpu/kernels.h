@@ -77,6 +77,9 @@ void layer_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float>
 void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 4> inputs, std::array<Axes, 4> strides,
                Axes shape, Index keys, Index value_width, float scale, float nothing);
 
+// `matrices` is (count, depth, width), and has the type of `values`. compressed.h describes the results.
+void compress(Out<std::int32_t> index, Array values, In<void> matrices, Index count, Index depth, Index width);
+
 // The tensors that are no indices have the type of `saved`. `depths` holds the rows of those that are reached through
 // an index. Returns false if an index is out of range.
 bool row_program(In<std::int32_t> code, Index length, const std::vector<Out<void>>& tensors,

@@ -11,6 +11,7 @@ from toys import compiled
 
 EDGES, ATOMS = 139, 131
 WEIGHT, SPARSE, BIAS = torch.randn(20, 37), torch.randn(20, 37) * (torch.rand(20, 37) < 0.05), torch.randn(20)
+WIDE = torch.randn(20, 1100) * (torch.rand(20, 1100) < 0.2)  # more than one panel
 
 
 def fused(function, inputs):
@@ -51,6 +52,10 @@ STEPS = [
     lambda x: torch.einsum("eij,ejk->eik", x.view(-1, 5, 4), x[:, 2:18].view(-1, 4, 4)).flatten(1) / 4,
     lambda x: (x.view(-1, 4) @ WEIGHT[:4, :4].to(x)).view(-1, 20),
     lambda x: (WEIGHT[:, :20].to(x) @ x.T).T / 5,
+    lambda x: torch.einsum("egi,gij->egj", x.view(-1, 4, 5), SPARSE[:, :5].view(4, 5, 5).to(x)).flatten(1) + x,
+    lambda x: torch.einsum("gij,egj->egi", WEIGHT[:, :5].view(4, 5, 5).to(x), x.view(-1, 4, 5)).flatten(1) / 3,
+    lambda x: (x @ WIDE.to(x)).tanh() @ WIDE.T.to(x) / 300,
+    lambda x: (WIDE.T.to(x) @ x.T).T[:, 1020:1040] / 3,
     lambda x: (x.T.contiguous() * 2).T.contiguous(),
     lambda x: (x * 2).view(-1, 4, 5).permute(2, 0, 1).contiguous().cumsum(2).transpose(0, 1).flatten(1) / 2,
     lambda x: (x * 2).T.contiguous().cumsum(0).T / 5 + x,
@@ -68,6 +73,19 @@ STEPS = [
 def test_each_step(step, dtype, tolerance):
     got, expected = both(lambda x: step(x * 1.5) * 0.7, torch.randn(EDGES, 20, dtype=dtype))
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_a_product_for_each_channel_stays_in_the_program():
+    """As MACE's symmetric contraction, with its 98,304 values for each atom."""
+    weights = torch.randn(128, 16, 768, dtype=torch.float64) * (torch.rand(16, 768) < 0.1)
+
+    def contraction(x):
+        return {"y": torch.einsum("acjk,ack->acj", torch.einsum("aci,cij->acj", x, weights).view(-1, 128, 48, 16), x)}
+
+    x = torch.randn(ATOMS, 128, 16, dtype=torch.float64)
+    replay, names = fused(contraction, [x])
+    torch.testing.assert_close(replay([x]), contraction(x))
+    assert names.count("row_program") == 1 and "bmm" not in names
 
 
 def test_a_program_writes_a_transposed_copy_itself():

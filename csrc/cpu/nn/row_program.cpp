@@ -4,14 +4,15 @@
 #include <atomic>
 #include <thread>
 
-#include "cpu/nn/linear.h"
+#include "cpu/nn/compressed.h"
 #include "cpu/nn/primitives.h"
 
 namespace fuseval::cpu {
 namespace {
 
-enum Opcode { dot = int(Primitive::count), product, splat, read, write, accumulate, save, restore };
+enum Opcode { dot = int(Primitive::count), shared_dot, product, splat, read, write, accumulate, save, restore };
 
+constexpr std::size_t most_fetched_bytes = 2 << 20;
 constexpr Index halves = 2;
 template <class T>
 constexpr Index tile = halves * lanes<T>;
@@ -35,6 +36,23 @@ void map(Register<T>* registers, Operand at, Index count, Function function, std
   }
 }
 
+// Four dots whose first factors are the same, as in a vector times a matrix. Loads are what limits a dot.
+template <class T>
+void four_dots(Register<T>* registers, Operand at, Index depth) {
+  const Index pitch = 1 + 2 * depth;
+  Vector<T> sum[4][halves] = {};
+  for (Index k = 1; k <= depth; ++k) {
+    const Register<T>& shared = registers[at[k]];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      const Register<T>& own = registers[at[i * pitch + depth + k]];
+      for (int h = 0; h < halves; ++h) sum[i][h] += shared.half[h] * own.half[h];
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) registers[at[i * pitch]] = {sum[i][0], sum[i][1]};
+}
+
 template <class T>
 void dots(Register<T>* registers, Operand at, Index count, Index depth) {
   for (Index i = 0; i < count; ++i, at += 1 + 2 * depth) {
@@ -48,43 +66,23 @@ void dots(Register<T>* registers, Operand at, Index count, Index depth) {
   }
 }
 
-// A packed matrix in blocks of a few columns, without the rows in which a block is all zeros. The
-// Clebsch-Gordan tensors of equivariant models are mostly zeros.
-struct Blocks {
-  static constexpr int columns = vector_bytes == 64 ? 8 : 4;
-  std::vector<std::int32_t> rows, ends;
-
-  template <class T>
-  void index(const T* packed, Index depth, Index width) {
-    for (Index first = 0; first < width; first += columns) {
-      for (Index k = 0; k < depth; ++k) {
-        const T* row = packed + offset(first, depth) + k * strip;
-        if (std::any_of(row, row + columns, [](T weight) { return weight != 0; })) rows.push_back(k);
-      }
-      ends.push_back(rows.size());
-    }
-  }
-
-  static Index offset(Index first, Index depth) { return first / strip * strip * depth + first % strip; }
-};
-
-template <class T>
-void products(Register<T>* registers, Operand at, Index count, Index depth, Index width, const T* packed, Blocks& blocks) {
-  constexpr int columns = Blocks::columns;
-  if (blocks.ends.empty()) blocks.index(packed, depth, width);
-  for (Index i = 0; i < count; ++i, at += width + depth) {
-    const std::int32_t* k = blocks.rows.data();
-    for (Index first = 0; first < width; first += columns) {
-      const T* block = packed + Blocks::offset(first, depth);
-      Vector<T> sum[columns][halves] = {};
-      for (const auto* end = blocks.rows.data() + blocks.ends[first / columns]; k < end; ++k) {
-        const Register<T>& x = registers[at[width + *k]];
-        const T* weights = block + *k * strip;
+template <int Columns, class T>
+void products(Register<T>* registers, Operand at, const Header& h, const Compressed<T>& matrix) {
+  const Index width = h.width;
+  const Index blocks = ceil_div(width, column_unit) * column_unit / Columns;
+  for (Index i = 0; i < h.count; ++i, at += width + h.depth + 1) {
+    const Operand operands = at + width;
+    const std::int32_t* starts = matrix.starts + operands[h.depth] * blocks;
+    for (Index first = 0; first < width; first += Columns, ++starts) {
+      Vector<T> sum[Columns][halves] = {};
+      for (Index k = starts[0], end = starts[1]; k < end; ++k) {
+        const Register<T>& x = registers[operands[matrix.rows[k]]];
+        const T* weights = matrix.values + k * Columns;
 #pragma GCC unroll 8
-        for (int c = 0; c < columns; ++c) sum[c][0] += weights[c] * x.half[0], sum[c][1] += weights[c] * x.half[1];
+        for (int c = 0; c < Columns; ++c) sum[c][0] += weights[c] * x.half[0], sum[c][1] += weights[c] * x.half[1];
       }
 #pragma GCC unroll 8
-      for (int c = 0; c < columns; ++c)
+      for (int c = 0; c < Columns; ++c)
         if (first + c < width) registers[at[first + c]] = {sum[c][0], sum[c][1]};
     }
   }
@@ -132,11 +130,12 @@ struct Program {
   T* tensor(Index number) const { return static_cast<T*>(tensors[number].data); }
 
   void pass_on(const Header& h, Register<T>* registers, Operand at, Index first) const {
+    // The next tile's slot is fetched while this tile is computed, unless it would leave the cache before its use.
+    const bool fetches = first + tile<T> < rows && slots * sizeof(Register<T>) <= most_fetched_bytes;
     for (Index i = 0; i < h.count; ++i) {
       T* slot = saved + first * slots + at[2 * i + 1] * tile<T>;
-      if (first + tile<T> < rows)  // the next tile's slot, on its way while this tile is computed
-        for (Index line = 0; line < tile<T>; line += 64 / sizeof(T))
-          __builtin_prefetch(slot + slots * tile<T> + line, 0, 2);
+      for (Index line = 0; fetches && line < tile<T>; line += 64 / sizeof(T))
+        __builtin_prefetch(slot + slots * tile<T> + line, 0, 2);
       if (h.opcode == save) memcpy(slot, registers + at[2 * i], sizeof(Register<T>));
       else memcpy(registers + at[2 * i], slot, sizeof(Register<T>));
     }
@@ -158,7 +157,7 @@ struct Program {
     }
   }
 
-  void run_tile(Index first, Register<T>* registers, std::vector<Blocks>& blocks) {
+  void run_tile(Index first, Register<T>* registers) {
     for (Operand next = code; next < code + length;) {
       Header h;
       memcpy(&h, next, sizeof h);
@@ -166,7 +165,15 @@ struct Program {
       next = at + h.length;
       switch (h.opcode) {
         case dot: dots(registers, at, h.count, h.depth); break;
-        case product: products(registers, at, h.count, h.depth, h.width, tensor(h.tensor), blocks[h.tensor]); break;
+        case shared_dot:
+          for (Index i = 0; i < h.count; i += 4) four_dots(registers, at + i * (1 + 2 * h.depth), h.depth);
+          break;
+        case product: {
+          const Compressed<T> matrix(static_cast<const std::int32_t*>(tensors[h.index].data), tensor(h.tensor));
+          if (matrix.columns == 1) products<1>(registers, at, h, matrix);
+          else products<Compressed<T>::wide>(registers, at, h, matrix);
+          break;
+        }
         case splat:
           for (Index i = 0; i < h.count; ++i) {
             const Vector<T> value = tensor(h.tensor)[at[2 * i + 1]] - Vector<T>{};
@@ -197,8 +204,7 @@ struct Program {
     parallel_for(std::min<Index>(tiles, 256), tiles * length * 4, [&](Index) {
       if (next >= tiles) return;
       Register<T>* registers = reinterpret_cast<Register<T>*>(scratch<T>(register_count * tile<T>));
-      std::vector<Blocks> blocks(tensors.size());
-      for (Index own; !failed && (own = next++) < tiles;) run_tile(own * tile<T>, registers, blocks);
+      for (Index own; !failed && (own = next++) < tiles;) run_tile(own * tile<T>, registers);
     });
     return !failed;
   }

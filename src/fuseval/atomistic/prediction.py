@@ -24,7 +24,9 @@ from .tracing import for_tracing, recount, rows_of
 
 # The two pieces that are traced first: their structures, and the edges of each. The ratios of their sizes all differ.
 _CROPS = (slice(0, 2), 3), (slice(2, 5), 7)
-_TRIAL_EDGES = 600  # in the structures that are timed
+# The structures that are timed end with the one that passes either.
+_TRIAL_EDGES = 600
+_TRIAL_ATOMS = 24
 RAW = OURS + "raw/"
 
 
@@ -115,6 +117,7 @@ class Prediction:
     def trial(self, structures: Structures) -> Structures:
         assert structures.shape is not None
         count = int(structures.shape.edges.cumsum().searchsorted(_TRIAL_EDGES)) + 1
+        count = min(count, max(2, int(structures.shape.atoms.cumsum().searchsorted(_TRIAL_ATOMS)) + 1))
         if count > 1:
             return structures.take(0, min(count, len(structures.costs)))
         half = structures.take(0, 1).cropped(_TRIAL_EDGES // 2)

@@ -111,9 +111,12 @@ class StagedGraph:
     def tensor_bytes(self, role: Role, sizes: Sequence[int]) -> list[int]:
         """The size of each tensor that a stage makes, views aside."""
         nodes = [node for node in self.stages[role].nodes if is_tensor(node) and name_of(node) not in _VIEWS]
-        made = [math.prod(evaluate(size, sizes) for size in shape_of(n)) * meta_of(n).dtype.itemsize for n in nodes]
-        saved = [node.args for node in self.stages[role].nodes if node.target is saved_registers]
-        return made + [evaluate(rows, sizes) * slots * dtype.itemsize for _, rows, slots, dtype in saved]  # type: ignore[arg-type, operator, union-attr, misc]
+        return [math.prod(evaluate(size, sizes) for size in shape_of(n)) * meta_of(n).dtype.itemsize for n in nodes]
+
+    def saved_rows(self, sizes: Sequence[int]) -> list[tuple[int, int]]:
+        """For each size that row programs run over: the rows, and the bytes that the programs pass on for each."""
+        saved: list[Any] = [node.args for node in self.step_nodes if node.target is saved_registers]
+        return [(evaluate(rows, sizes), slots * dtype.itemsize) for _, rows, slots, dtype in saved]
 
 
 def _is_on_the_host(node: fx.Node) -> bool:

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..compiler import Optimizations
+from ..compiler import Optimizations, Role
+from ..compiler.program import StagedGraph
 
 # Looking at the user's code costs as much as about four of its calls on small input. A pass with no more calls than
 # this is left alone, unless its rows are so many that the arithmetic counts.
@@ -19,6 +20,9 @@ TIMINGS = 2
 LAYER_BYTES = 4 << 20
 # The same for row programs, which work tile by tile in any case. It is what a worker's memory allocator keeps.
 ROW_PROGRAM_BYTES = 24 << 20
+# Very wide rows may take more, up to this, so that a chunk has enough of them to waste little of its last tile.
+LEAST_ROWS = 96
+MOST_SAVED_BYTES = 96 << 20
 # All of a chunk's tensors on a GPU, where larger chunks mean fewer launches: a share of its spare memory, if it tells.
 DEVICE_SHARE = 1 / 4
 DEVICE_BYTES = 1 << 30
@@ -86,11 +90,17 @@ def read_ahead(budget: int | None) -> float:
     return READ_AHEAD_BYTES if budget is None else budget * DEVICE_READ_AHEAD
 
 
-def chunk_cost(tensor_bytes: Sequence[int], cost: int, budget: int | None, row_programs: bool) -> int:
-    """The cost of the rows in one call, from the sizes of the tensors that a call of that `cost` makes.
+def chunk_cost(graph: StagedGraph, sizes: Sequence[int], cost: int, budget: int | None = None) -> int:
+    """The cost of the rows in one call, from the tensors that a call of these sizes, and of that `cost`, makes.
 
     `budget` is that of a device, or None on the CPU.
     """
+    made = graph.tensor_bytes(Role.STATE, sizes)
     if budget is not None:
-        return max(cost, cost * budget // max(1, sum(tensor_bytes)))
-    return math.ceil(cost * (ROW_PROGRAM_BYTES if row_programs else LAYER_BYTES) / max([1, *tensor_bytes]))
+        return max(cost, cost * budget // max(1, sum(made)))
+    saved = graph.saved_rows(sizes)
+    factors = [(ROW_PROGRAM_BYTES if saved else LAYER_BYTES) / max([1, *made])]
+    for rows, each in saved:
+        allowed = min(max(ROW_PROGRAM_BYTES, LEAST_ROWS * each), MOST_SAVED_BYTES)
+        factors.append(allowed / max(1, rows * each))
+    return math.ceil(cost * min(factors))

@@ -11,7 +11,6 @@ import torch
 
 from ..compiler import Bound, CompiledCall, GuardFailure, LazyInit, ModelError, Unsupported
 from ..compiler.agreement import discrepancy
-from ..compiler.nodes import Role
 from ..compiler.program import Program, Sizes
 from ..ops.devices import spare_memory
 from .cache import Entry
@@ -178,10 +177,7 @@ class Route[B: Batch]:
         if bound.variant.mixing:
             self.section.unused["regrouping"] = bound.variant.mixing
             return 0
-        graph = bound.program.graph
-        chosen = chunk_cost(
-            graph.tensor_bytes(Role.STATE, sizes), cost, self.entry.budget, "row_program" in graph.names
-        )
+        chosen = chunk_cost(bound.program.graph, sizes, cost, self.entry.budget)
         chosen = max(1, int(chosen * self.plan.memory))
         if self.workload.most_batches is not None:
             chosen = min(chosen, cost * self.workload.most_batches)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -44,9 +45,9 @@ class SplitCall(CompiledCall):
             return []
         (rows,) = sizes
         if (bound, rows) not in self._known:
-            made = graph.tensor_bytes(Role.STATE, sizes)
+            made = [*graph.tensor_bytes(Role.STATE, sizes), *map(math.prod, graph.saved_rows(sizes))]
             threads = torch.get_num_threads()
-            count = threads * -(-rows // (threads * chunk_cost(made, rows, True, "row_program" in graph.names)))
+            count = threads * -(-rows // (threads * chunk_cost(graph, sizes, rows)))
             worthwhile = rows >= threads and sum(made) >= threads * LEAST_SPLIT_BYTES
             first_axis = all(own is not None and own.axis == 0 and own.outer <= 1 for own in all_rows)
             cuts = sorted({rows * part // count for part in range(count + 1)})

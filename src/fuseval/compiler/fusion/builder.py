@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from ...ops.nn import layers
 from ...ops.nn.primitives import Primitive, Reduction
-from ...ops.nn.row_program import Instruction, Opcode, saved_registers
+from ...ops.nn.row_program import Instruction, Opcode, compressed, saved_registers
 from ..emitter import FULL
 from ..formulas import formula_of
 from ..ir import Expr
@@ -20,8 +20,10 @@ from ..nodes import Role, arguments_of, is_tensor, meta_of, name_of, shape_of, s
 from ..normal_forms import INDEX_ADD, INDEX_SELECT
 from ..sizes import Shape, Size, is_static, row_axis
 from .regions import Region, RowProgram
-from .registers import RegisterMap, Space, Unfusable, outer, registers_of, shrunk, symbol_of
+from .registers import RegisterMap, Space, Unfusable, map_of, outer, registers_of, shrunk, symbol_of
 from .schedule import Schedule
+
+_WIDEST_PANEL = 1024  # columns of a product that are computed together. More would leave the cache before their use
 
 
 class Computed(NamedTuple):
@@ -60,6 +62,7 @@ class _Builder:
         self.in_registers: set[fx.Node] = set()  # programs' results, and rearrangements of them
         self.arranged: dict[fx.Node, RegisterMap | None] = {}  # rearrangements; None for one that has to be read
         self.factors: dict[fx.Node, list[RegisterMap]] = {}  # of products, so that a sum of one is a dot
+        self.matrices: dict[tuple[fx.Node, bool], list[fx.Node]] = {}  # weights or their transposes, compressed
 
     def space(self, shape: Shape) -> Space:
         if (symbol := symbol_of(shape)) is None:
@@ -72,9 +75,9 @@ class _Builder:
             raise Unfusable
         return shape_of(node)
 
-    def _add(self, target: Any, *args: Any) -> fx.Node:
+    def _add(self, target: Any, *args: Any, role: Role = Role.STATE) -> fx.Node:
         node = self.graph.call_function(target, args)
-        node.meta["role"] = Role.STATE.value
+        node.meta["role"] = role.value
         return node
 
     def tensor(self, node: fx.Node) -> fx.Node:
@@ -237,16 +240,42 @@ class _Builder:
     def _product(self, space: Space, shape: Shape, a: Any, b: Any) -> RegisterMap:
         if not is_static(self.shape(a)[-1:]):
             raise Unfusable
+        if stage(b) == Role.WEIGHTS and is_static(shape[:-2]):
+            return map_of(self._times_weights(space, self._rows(space, a), b), shape)
+        if stage(a) == Role.WEIGHTS and is_static(shape[:-1]):
+            return map_of(
+                self._times_weights(space, self._rows(space, b).swapaxes(1, 2), a, transposed=True).swapaxes(1, 2),
+                shape,
+            )
         return space.dot(
             shape, self.layout(a, space)[..., None, :], self.layout(b, space).swapaxes(-1, -2)[..., None, :, :]
         )
 
     def _linear(self, space: Space, shape: Shape, x: fx.Node, packed: fx.Node, bias: Any, width: int) -> RegisterMap:
-        depth: Any = self.shape(x)[1]
-        operands = registers_of(self.layout(x, space), self.shape(x)).reshape(-1, depth)
-        matrix = self.tensor(packed)
-        layout = space.emit(Opcode.product, shape, operands, width, depth=depth, tensor=space.region.input(matrix))
+        if packed.target is not layers.pack:
+            raise Unfusable
+        layout = map_of(self._times_weights(space, self._rows(space, x), packed.args[0]), shape)
         return layout if bias is None else space.apply(Primitive.add, shape, [layout, self.layout(bias, space)])
+
+    def _rows(self, space: Space, factor: fx.Node) -> np.ndarray:
+        """The registers of a product's factor, as `(matrices, rows, columns)`."""
+        shape = self.shape(factor)
+        last_two = [size.factor if isinstance(size, Size) else size for size in shape[-2:]]
+        return registers_of(self.layout(factor, space), shape).reshape(-1, *last_two)
+
+    def _times_weights(self, space: Space, operands: np.ndarray, weights: Any, transposed: bool = False) -> np.ndarray:
+        width = self.shape(weights)[-2 if transposed else -1]
+        panel = width if width <= _WIDEST_PANEL else _WIDEST_PANEL
+        if (weights, transposed) not in self.matrices:
+            matrices = self.tensor(weights)
+            if transposed:
+                matrices = self._add(Tensor.transpose, matrices, -1, -2, role=Role.WEIGHTS)
+            pair = self._add(compressed, matrices, panel, role=Role.WEIGHTS)
+            self.matrices[weights, transposed] = [
+                self._add(operator.getitem, pair, n, role=Role.WEIGHTS) for n in (0, 1)
+            ]
+        index, values = self.matrices[weights, transposed]
+        return space.product(operands, index, values, width, panel)
 
     def _scatter(self, shape: Shape, base: Any, axis: int, index: Any, values: Any, alpha: float = 1) -> Computed:
         each = self.shape(values)

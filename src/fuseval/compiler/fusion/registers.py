@@ -16,7 +16,9 @@ from ...ops.nn.row_program import Instruction, Opcode
 from ..sizes import Shape, Size, row_axis
 from .regions import Region
 
-MOST_REGISTERS = 1 << 15  # in one tensor
+MOST_REGISTERS = 1 << 18  # in one tensor. MACE's symmetric contraction has up to 164,000 for each atom
+_MOST_CONSTANTS = 1 << 15  # in one tensor. Each is set anew for each tile
+_MOST_TERMS = 1 << 20  # of the sums in one instruction
 
 RegisterMap = np.ndarray
 ZERO: RegisterMap = np.zeros((), np.int32)
@@ -49,7 +51,7 @@ def outer(shape: Shape) -> int:
 def registers_of(layout: RegisterMap, shape: Shape, depth: int | None = None) -> np.ndarray:
     """`(registers, depth)`: what one row of a result of `shape` takes from a map, which may have a last axis more."""
     extent = (*shrunk(shape), *([depth] if depth else []))
-    if math.prod(extent) > 16 * MOST_REGISTERS:
+    if math.prod(extent) > _MOST_TERMS:
         raise Unfusable
     rows = (layout if layout.shape == extent else np.broadcast_to(layout, extent)).reshape(outer(shape), 2, -1)
     first = rows[:, 0]
@@ -103,6 +105,20 @@ class Space:
         operands = np.concatenate([registers_of(layout, shape, depth) for layout in (a, b)], 1)
         return self.emit(Opcode.dot, shape, operands, depth=depth)
 
+    def product(self, operands: np.ndarray, index: Any, values: Any, width: int, panel: int) -> np.ndarray:
+        """From `(matrices, rows, depth)` registers, the `(matrices, rows, width)` of their product with `compressed`."""
+        matrices, rows, depth = operands.shape
+        panels = -(-width // panel)
+        results = self.new(matrices * rows * panels * panel)
+        numbers = np.arange(matrices * panels).reshape(matrices, 1, panels).repeat(rows, 1).ravel()
+        tensors = {"index": self.region.input(index), "tensor": self.region.input(values)}
+        repeated = operands.reshape(-1, depth).repeat(panels, 0)
+        instruction = Instruction(
+            Opcode.product, results.reshape(-1, panel), repeated, depth, places=numbers, **tensors
+        )
+        self.region.instructions.append(instruction)
+        return results.reshape(matrices, rows, -1)[..., :width]
+
     def number(self, value: float) -> RegisterMap:
         return self.splat(float(value), ()) if value else ZERO
 
@@ -110,7 +126,7 @@ class Space:
         """The map of a tensor, or of a number, that is the same for all rows."""
         region = self.region
         count = math.prod(shape)
-        if not 0 < count <= MOST_REGISTERS:
+        if not 0 < count <= _MOST_CONSTANTS:
             raise Unfusable
         if source not in region.splats:
             registers = self.new(count)[:, None]

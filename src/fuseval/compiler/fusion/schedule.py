@@ -15,6 +15,7 @@ from ...ops.nn.row_program import Instruction, Opcode
 from .regions import Region
 
 _SLICE = 1024  # registers that one slice of an instruction reads
+_SHARING = 4  # rows of a `shared_dot` that have a factor in common
 _SINK = 1  # the place for results that nobody reads; that of zero is 0
 
 # Rough cycles per register. A dot or a product costs its depth.
@@ -47,6 +48,8 @@ class Schedule:
             if not instruction.results.size:
                 self._need(instruction.operands)
                 self.emitted.append(instruction)
+        # What later regions need has mostly been saved on the way.
+        for instruction in reversed(region.instructions):
             self._need(instruction.results[self.slot[instruction.results] >= 0])
         return _placed(self.emitted, len(self.slot))
 
@@ -71,7 +74,11 @@ class Schedule:
                 if instruction.opcode == Opcode.read
                 else np.unique(self.row[absent])
             )
-            step = _SLICE // instruction.operands.shape[1] + 1 if instruction.operands.size else len(rows)
+            step = (
+                (_SLICE // _SHARING // instruction.operands.shape[1] + 1) * _SHARING
+                if instruction.operands.size
+                else len(rows)
+            )
             tensor, index = (
                 i if i < 0 else self.region.input(home.tensors[i]) for i in (instruction.tensor, instruction.index)
             )
@@ -94,6 +101,15 @@ def _cycles(instruction: Instruction) -> int:
     return _SLOWEST if Primitive.exp < instruction.opcode < len(Primitive) else _CYCLES.get(instruction.opcode, 2)
 
 
+def _sharing(dot: Instruction) -> Instruction:
+    """As a `shared_dot`, if it is one with its factors in either order."""
+    for shift in (0, dot.depth) if len(dot.operands) % _SHARING == 0 else ():
+        factors = dot.operands[:, shift : shift + dot.depth].reshape(-1, _SHARING, dot.depth)
+        if (factors == factors[:, :1]).all():
+            return replace(dot, opcode=Opcode.shared_dot, operands=np.roll(dot.operands, shift, 1))
+    return dot
+
+
 def _placed(instructions: list[Instruction], registers: int) -> tuple[int, list[Instruction]]:
     """Give each register a place, reusing first those that were freed last."""
     last, place = np.full(registers, -1), np.full(registers, _SINK)
@@ -106,6 +122,7 @@ def _placed(instructions: list[Instruction], registers: int) -> tuple[int, list[
         if (short := len(wanted) - len(free)) > 0:
             free, used = np.append(used + np.arange(short), free), used + short
         free, place[wanted] = free[: len(free) - len(wanted)], np.sort(free[len(free) - len(wanted) :])
-        placed.append(replace(instruction, results=place[instruction.results], operands=place[instruction.operands]))
+        moved = replace(instruction, results=place[instruction.results], operands=place[instruction.operands])
+        placed.append(_sharing(moved) if moved.opcode == Opcode.dot else moved)
         free = np.append(free, place[np.unique(instruction.operands[last[instruction.operands] == step])])
     return used, placed

@@ -172,6 +172,8 @@ class Snapshot:
     def _visit_module(self, module: nn.Module) -> None:
         name = type(module).__name__
         state = vars(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            getattr(module, "forward", None)  # a loaded one notes this in its dict at first use
         self._hold(name, state)
         for key in FORWARD_STATE:
             if isinstance(state.get(key), dict):

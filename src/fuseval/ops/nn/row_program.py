@@ -17,11 +17,14 @@ from ..dispatch import cpu_kernels
 from .primitives import Primitive
 
 _WIDEST_TILE = 32
+_COLUMN_UNIT = 8  # `column_unit` in compressed.h
 _SAVED = threading.local()
 
 # The instructions that are no `Primitive`.
 Opcode = enum.IntEnum(
-    "Opcode", ["dot", "product", "splat", "read", "write", "accumulate", "save", "restore"], start=len(Primitive)
+    "Opcode",
+    ["dot", "shared_dot", "product", "splat", "read", "write", "accumulate", "save", "restore"],
+    start=len(Primitive),
 )
 
 
@@ -33,7 +36,8 @@ class Instruction:
     |---|---|---|---|
     | a `Primitive` | 1 | 1 to 3 | pointwise |
     | `dot` | 1 | 2 × depth | the first half times the second, summed |
-    | `product` | width | depth | times the packed matrix `tensor` |
+    | `shared_dot` | 1 | 2 × depth | the same, where each four rows have one first half |
+    | `product` | width | depth | times panel `places` of the `compressed` matrices in `index` and `tensor` |
     | `splat` | 1 | | the value at `places` in `tensor`, for all rows |
     | `read` | width | | from `tensor`: `(count, rows, width)`, or `(any, width)` through `index` |
     | `write`, `accumulate` | | width | the reverse |
@@ -52,6 +56,22 @@ class Instruction:
         body = np.hstack([self.results, self.operands, *([] if self.places is None else [self.places[:, None]])])
         width = self.results.shape[1] or self.operands.shape[1]
         return np.append([self.opcode, len(body), self.depth, width, self.tensor, self.index, body.size], body)
+
+
+def compressed(matrices: Tensor, panel: int) -> tuple[Tensor, Tensor]:
+    """`(..., depth, width)` matrices without their zeros, as an index and values.
+
+    Each is cut into panels of `panel` columns, which are numbered throughout. That is the whole width, or a multiple
+    of eight.
+    """
+    *_, depth, width = matrices.shape
+    panel += -panel % _COLUMN_UNIT
+    whole = torch.nn.functional.pad(matrices, (0, -width % panel)) if width % panel else matrices
+    size = whole.numel()
+    index = torch.empty(3 + size // depth + size, dtype=torch.int32, device="cpu")
+    values = whole.new_empty(size)
+    cpu_kernels().compress(index, values, whole.contiguous(), size // whole.shape[-1] // depth, depth, whole.shape[-1])
+    return index, values
 
 
 def saved_registers(symbol: int, rows: int, slots: int, dtype: torch.dtype) -> Tensor:
