@@ -86,18 +86,22 @@ sanitize: $(READY)
 			tests/ops/test_fields.py tests/ops/test_atoms.py tests/compiler/test_layers.py tests/compiler/test_fusion.py || exit 1; \
 	done
 
-# Other people's packages conflict: MACE pins an old e3nn, SchNetPack an old torchmetrics, and torchvision needs a torch
-# to match. So each set has an environment. SchNetPack 2.1 pins a SymPy that torch refuses.
-PACKAGES_mace := torch==2.13.0 mace-torch==0.3.17
-PACKAGES_e3nn := torch==2.14.1 sevenn==0.13.0 nequip==0.19.1 nequip-allegro==0.8.3 neuraloperator==2.0.0 torchcfm==1.0.7 \
-	the_well==1.2.0 timm==1.1.0 wandb==0.32.0 diffusers==0.44.0 flow_matching==1.0.10 nvidia-physicsnemo==2.1.1
-PACKAGES_graphs := torch==2.13.0 schnetpack==2.0.4 matgl==4.1.2 chgnet==0.4.2 torchani==2.19.0 torchmd-net==3.1.0 \
-	orb-models==0.5.5 torch_geometric==2.8.1 metatrain==2026.4.1
+# Other people's packages conflict, so each set has an environment: MACE pins an old e3nn, The Well an fsspec that
+# PhysicsNeMo refuses, and metatrain an older torch. e3nn needs TorchScript, which torch 2.16 lacks.
+PACKAGES_mace := torch==2.15.0 mace-torch==0.3.17 nvidia-physicsnemo==2.3.0
+PACKAGES_e3nn := torch==2.15.0 sevenn==0.13.0 nequip==0.19.1 nequip-allegro==0.8.3 neuraloperator==2.0.0 torchcfm==1.0.7 \
+	the_well==1.2.0 timm==1.1.0 wandb==0.32.0 diffusers==0.44.0 flow_matching==1.0.10
+PACKAGES_graphs := torch==2.14.1 schnetpack==2.2.0 matgl==4.2.0 chgnet==0.4.2 torchani==2.20.0 torchmd-net==3.1.0 \
+	torch_geometric==2.8.1 metatrain==2026.4.1
+# orb pins dm-tree 0.1.8, which has no wheel for Python 3.14. So it goes in alone, beside a current one and its other needs.
+NO_DEPS_graphs := orb-models==0.7.0
+PACKAGES_graphs += dm-tree==0.1.10 cached-path==1.8.10 'nvalchemi-toolkit-ops[torch]==0.3.1'
 ENVIRONMENTS := .venv-mace .venv-e3nn .venv-graphs
 
 .venv-%/.installed:
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install -q $(PACKAGES_$*) pytest pytest-benchmark hypothesis
+	.venv-$*/bin/pip install -q $(PACKAGES_$*) pytest pytest-benchmark hypothesis cloudpickle tqdm
+	$(if $(NO_DEPS_$*),.venv-$*/bin/pip install -q --no-deps $(NO_DEPS_$*))
 	touch $@
 
 test-integrations: $(ENVIRONMENTS:=/.installed)
