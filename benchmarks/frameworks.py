@@ -5,13 +5,20 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
 SPECIES = {"Li": 3, "Si": 14, "Ni": 28, "Cu": 29, "Ge": 32, "Mo": 42}
 TARGETS = ["energy", "forces", "stress"]
 GPA = 160.2176634  # in one eV/Å³
+# `nequip-train`, without Python 3.14's check of help texts. Hydra 1.3 fails it, and 1.4 can't build an Allegro.
+NEQUIP_TRAIN = """
+import argparse
+from nequip.scripts.train import main
+
+argparse.ArgumentParser._check_help = lambda parser, action: None
+main()
+"""
 
 
 def device_of(model):
@@ -155,7 +162,6 @@ def labelled(path):
 
 def schnetpack(path, batch_size=8, representation="SchNet", features=32):
     """An untrained model with a postprocessor, and the package's task."""
-    vars(torch.utils.data.dataloader).setdefault("T_co", TypeVar("T_co", covariant=True))  # it imports this old name
     import schnetpack as spk
 
     converter = spk.interfaces.AtomsConverter(spk.transform.ASENeighborList(4.0))
@@ -302,26 +308,27 @@ def orb(path, batch_size=8, kind="conservative", width=16):
     """A small, untrained orb-v3, on the package's data set."""
     import ase.io
     from ase.stress import voigt_6_to_full_3x3_stress as full
-    from orb_models.dataset.ase_sqlite_dataset import AseSqliteDataset
+    from orb_models.common.atoms.batch.graph_batch import AtomGraphs
+    from orb_models.common.dataset.ase_sqlite_dataset import AseSqliteDataset
+    from orb_models.common.dataset.property_definitions import PropertyConfig
     from orb_models.forcefield import pretrained
-    from orb_models.forcefield.atomic_system import SystemConfig
-    from orb_models.forcefield.base import batch_graphs
-    from orb_models.forcefield.property_definitions import PropertyConfig
+    from orb_models.forcefield.forcefield_adapter import ForcefieldAtomsAdapter
 
     labels = PropertyConfig(["forces"], [], ["energy", "stress"])
     with tempfile.TemporaryDirectory() as folder:
         ase.io.write(f"{folder}/cells.db", ase.io.read(path, ":"))
-        data = AseSqliteDataset("cells", f"{folder}/cells.db", SystemConfig(4.0, 20), labels)
+        data = AseSqliteDataset("cells", f"{folder}/cells.db", ForcefieldAtomsAdapter(4.0, 20), labels)
         graphs = [data[index] for index in range(len(data))]
-    loader = torch.utils.data.DataLoader(graphs, batch_size, collate_fn=batch_graphs)
+    loader = torch.utils.data.DataLoader(graphs, batch_size, collate_fn=AtomGraphs.batch)
     build = getattr(pretrained, f"orb_v3_{kind}_architecture")
     model = build(latent_dim=width, base_mlp_hidden_dim=width, num_message_passing_steps=2, device="cpu").eval()
+    model.loss_weights = dict.fromkeys([*model.heads, "grad_forces", "grad_stress"], 1.0)  # it is built with none
 
     def step(batch):
         out = {name.removeprefix("grad_"): value.detach() for name, value in model.predict(batch).items()}
         own = model.loss(batch).log["energy_mae_raw"]
         energy = batch.system_targets["energy"].flatten()
-        torch.testing.assert_close((out["energy"] - energy).abs().mean(), own)
+        torch.testing.assert_close((out["energy"] - energy).abs().mean().float(), own)
         stress = [torch.tensor(full(values)) for values in (out["stress"], batch.system_targets["stress"])]
         return {
             "energy": (out["energy"], energy),
@@ -394,7 +401,7 @@ def _nequip_package(kind, path, folder):
         },
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    subprocess.run([sys.executable, "-c", NEQUIP_TRAIN, "-cp", folder, "-cn", "config"], cwd=folder, check=True)
     programs = Path(sys.executable).parent
-    subprocess.run([programs / "nequip-train", "-cp", folder, "-cn", "config"], cwd=folder, check=True)
     subprocess.run([programs / "nequip-package", "build", "last.ckpt", "saved.nequip.zip"], cwd=folder, check=True)
     return str(folder / "saved.nequip.zip")

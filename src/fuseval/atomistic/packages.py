@@ -164,7 +164,7 @@ def _orb_names(network: Any) -> dict[str, str]:
 
 
 def unpack_orb(batch: Any, model: Any) -> dict[str, Any]:
-    """A named tuple of dicts, with the labels of atoms and of structures apart."""
+    """Its `AtomGraphs` holds dicts, with the labels of atoms and of structures apart."""
     labels = {**(batch.node_targets or {}), **(batch.system_targets or {})}
     fields = {target: labels.get(key) for target, key in _orb_names(unwrap(model)).items()}
     return fields | {
@@ -176,7 +176,7 @@ def unpack_orb(batch: Any, model: Any) -> dict[str, Any]:
 
 
 def call_orb(model: Any, batch: Mapping[str, Any], targets: Sequence[str]) -> dict[str, Any]:
-    """Its `forward` gives normalized values. A conservative model's forces are its gradients, as in its calculator."""
+    """Its `forward` gives no total energies. A conservative model's forces are its gradients, as in its calculator."""
     network = unwrap(model)
     out = network.predict(moved(batch["graph"], batch["n_atoms"].device))
     if not hasattr(network, "grad_forces_name"):
