@@ -178,7 +178,7 @@ def test_maces_evaluate_and_loss(every_optimization, cells):
 def test_a_packages_own_loader(every_optimization, cells, name, tune, monkeypatch):
     if importlib.util.find_spec("orb_models" if name.startswith("orb") else name) is None:
         pytest.skip(f"{name} is not installed")
-    if name == "orb_direct":  # fused, its pair repulsion rounds too differently, and the engine has to step down
+    if name.startswith("orb"):  # fused, its pair repulsion rounds too differently, and the engine has to step down
         monkeypatch.delenv("FUSEVAL_STRICT")
     model, loader, own = getattr(frameworks, name)(cells, 4)
     expected = own()

@@ -106,7 +106,7 @@ class Space:
         return self.emit(Opcode.dot, shape, operands, depth=depth)
 
     def product(self, operands: np.ndarray, index: Any, values: Any, width: int, panel: int) -> np.ndarray:
-        """From `(matrices, rows, depth)` registers, the `(matrices, rows, width)` of their product with `compressed`."""
+        """The `(matrices, rows, width)` registers of `(matrices, rows, depth)` ones times `compressed` matrices."""
         matrices, rows, depth = operands.shape
         panels = -(-width // panel)
         results = self.new(matrices * rows * panels * panel)
