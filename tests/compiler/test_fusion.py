@@ -54,6 +54,10 @@ STEPS = [
     lambda x: (WEIGHT[:, :20].to(x) @ x.T).T / 5,
     lambda x: torch.einsum("egi,gij->egj", x.view(-1, 4, 5), SPARSE[:, :5].view(4, 5, 5).to(x)).flatten(1) + x,
     lambda x: torch.einsum("gij,egj->egi", WEIGHT[:, :5].view(4, 5, 5).to(x), x.view(-1, 4, 5)).flatten(1) / 3,
+    lambda x: (x.view(-1, 4, 5, 1) * SPARSE[:, :5].view(4, 5, 5).to(x)).sum(2).flatten(1) + x,
+    lambda x: (WEIGHT[:, :20].view(4, 5, 4, 5).to(x) * x.view(-1, 1, 5, 4, 1)).sum((2, -2), True).flatten(1) / 5,
+    lambda x: (x.view(-1, 5, 1, 4).expand(-1, 5, 4, 4) * WEIGHT[:4, :4].to(x)).sum(3).flatten(1) / 2,
+    lambda x: (x[:, :, None] * WEIGHT[0, :20].to(x)).sum(1) / 5,
     lambda x: (x @ WIDE.to(x)).tanh() @ WIDE.T.to(x) / 300,
     lambda x: (WIDE.T.to(x) @ x.T).T[:, 1020:1040] / 3,
     lambda x: (x.T.contiguous() * 2).T.contiguous(),
@@ -86,6 +90,16 @@ def test_a_product_for_each_channel_stays_in_the_program():
     replay, names = fused(contraction, [x])
     torch.testing.assert_close(replay([x]), contraction(x))
     assert names.count("row_program") == 1 and "bmm" not in names
+
+
+def test_both_precisions_are_fused():
+    def mixed(x):
+        return {"y": ((x * x + 1).sqrt().float().tanh() * 2).double().exp() - x}
+
+    x = torch.randn(EDGES, 20, dtype=torch.float64)
+    replay, names = fused(mixed, [x])
+    torch.testing.assert_close(replay([x]), mixed(x), rtol=1e-5, atol=1e-5)
+    assert {"sqrt", "tanh", "exp"}.isdisjoint(names)
 
 
 def test_a_program_writes_a_transposed_copy_itself():

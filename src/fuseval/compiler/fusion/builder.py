@@ -35,8 +35,15 @@ class Computed(NamedTuple):
 
 def fuse_rows(graph: fx.Graph) -> fx.Graph:
     """An equivalent graph, in which the step's work along each size is fused."""
-    dtypes = [meta_of(node).dtype for node in graph.nodes if is_tensor(node) and stage(node) == Role.STATE]
-    builder = _Builder(max(torch.float32, torch.float64, key=dtypes.count))
+    dtypes = {meta_of(node).dtype for node in graph.nodes if is_tensor(node) and stage(node) == Role.STATE}
+    # A program has one dtype. NequIP and Allegro take their geometry in float64, and go on in float32.
+    for dtype in (torch.float32, torch.float64):
+        graph = _fused(graph, dtype) if dtype in dtypes else graph
+    return graph
+
+
+def _fused(graph: fx.Graph, dtype: torch.dtype) -> fx.Graph:
+    builder = _Builder(dtype)
     for node in graph.nodes:
         if node.op == "output":
             results = fx.map_arg(node.args[0], builder.tensor)

@@ -13,6 +13,7 @@ from ..fusion import fuse_rows
 from ..nodes import remove_dead_nodes
 from ..printing import listing
 from ..triton import AROUND_PRODUCTS, fuse_for_triton
+from .contractions import use_contractions
 from .epilogues import fuse_epilogues
 from .fourier import truncate_transforms
 from .hoisting import tabulate_time
@@ -53,6 +54,7 @@ PASSES = [
     Pass("time", lambda graph, _: tabulate_time(graph)),
     Pass("rounding", lambda graph, o: mark_delicate_values(graph, o.outputs_escape), "kernels"),
     Pass("norms", lambda graph, _: spell_out_norms(graph), "row_fusion"),
+    Pass("contractions", lambda graph, _: use_contractions(graph), "row_fusion"),
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
     Pass("libraries", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),
