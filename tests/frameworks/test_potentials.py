@@ -175,11 +175,9 @@ def test_maces_evaluate_and_loss(every_optimization, cells):
 @pytest.mark.parametrize("cells", [False], indirect=True)
 @pytest.mark.parametrize("name", ["schnetpack", "chgnet", "matgl", "torchani", "torchmdnet", "orb", "orb_direct"])
 @pytest.mark.parametrize("tune", [False, True])
-def test_a_packages_own_loader(every_optimization, cells, name, tune, monkeypatch):
+def test_a_packages_own_loader(every_optimization, cells, name, tune):
     if importlib.util.find_spec("orb_models" if name.startswith("orb") else name) is None:
         pytest.skip(f"{name} is not installed")
-    if name.startswith("orb"):  # fused, its pair repulsion rounds too differently, and the engine has to step down
-        monkeypatch.delenv("FUSEVAL_STRICT")
     model, loader, own = getattr(frameworks, name)(cells, 4)
     expected = own()
     targets = [key.removesuffix("_mae") for key in expected]

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
-from toys import Net, Springs, fields, molecules, scope, used
+from toys import Net, Springs, compiled, fields, molecules, scope, used
 
 from fuseval import AtomisticEvaluator, FlowEvaluator, VelocityField, collect_predictions
-from fuseval.compiler import CompiledCall, program, variants
+from fuseval.compiler import CompiledCall, Snapshot, program, variants
+from fuseval.compiler.agreement import TOLERANCES, discrepancy
 from fuseval.compiler.passes import PASSES
 from fuseval.ops.nn import layers
 from fuseval.runtime import planner
@@ -132,15 +133,34 @@ def test_a_loader_that_sets_the_model_up_for_each_batch(every_optimization):
     assert got == pytest.approx(expected, rel=1e-6)
 
 
-def test_a_disagreement_drops_its_cause(every_optimization, monkeypatch):
+@pytest.mark.parametrize("factor", [1.1, 1.0003])
+def test_a_disagreement_drops_its_cause(every_optimization, monkeypatch, factor):
     evaluator = flow()
     expected = evaluator()
     pack = layers.cpu_kernels().pack
-    monkeypatch.setattr(layers.cpu_kernels(), "pack", lambda out, *rest: (pack(out, *rest), out.mul_(1.1)))
+    monkeypatch.setattr(layers.cpu_kernels(), "pack", lambda out, *rest: (pack(out, *rest), out.mul_(factor)))
     monkeypatch.delenv("FUSEVAL_STRICT")
     assert evaluator() == pytest.approx(expected, rel=1e-6)
     (section,) = evaluator.explain().sections
     assert "tracing" in section.used and "kernels" not in section.used and "differs" in section.unused["kernels"]
+
+
+def test_a_models_own_noise_is_no_disagreement():
+    weights = torch.randn(600, 8)
+    weights -= weights.mean(0)  # so the inputs' offset cancels, and leaves its rounding errors
+
+    def function(x):
+        return {"y": x @ weights}
+
+    x = 1000 + torch.randn(4, 600)
+    run, names = compiled(function, [x], kernels=True)
+    assert "linear" in names and discrepancy([run([x])["y"]], [x @ weights]) > TOLERANCES[torch.float32]
+
+
+def test_annotations_and_enums_of_extensions_are_no_state():
+    kind = int | None
+    backend = torch.nn.attention.SDPBackend.MATH
+    assert Snapshot(lambda: (kind, backend)).unwatched is None
 
 
 def convolutional(error, metrics, own_sampler):

@@ -42,6 +42,17 @@ def tolerance(trace: Trace) -> float:
     return coarsest
 
 
+def nudged(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
+    """With each floating-point value moved by its last bit or two."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def moved(x: Tensor) -> Tensor:
+        steps = torch.randint(-2, 3, x.shape, generator=generator, device="cpu").to(x)
+        return x + x * (steps * torch.finfo(x.dtype).eps)
+
+    return [moved(x) if x.is_floating_point() else x for x in tensors]
+
+
 def discrepancy(
     got: Sequence[Tensor], expected: Sequence[Tensor], scale: Callable[[int, float], float] | None = None
 ) -> float:

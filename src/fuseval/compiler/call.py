@@ -1,6 +1,7 @@
 """A compiled call: the programs for a function, each checked against that function and known to hold for some sizes."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .agreement import ErrorScale, discrepancy
+from .agreement import ErrorScale, discrepancy, nudged
 from .errors import GuardFailure, Unsupported, describe, strict
 from .internals import uncompiled, without_autocast
 from .nodes import Role
@@ -24,6 +25,11 @@ from .variants import Input, Variant
 MOST_VARIANTS = 8  # of one call. A model with more takes a path of its own for nearly every batch
 _MOST_OBSERVED = 6  # traces behind one guess
 _WIDER = 2  # a range grows by this factor at a time, so that few batches leave it
+# A gap past the tolerance may be so many times the function's own noise, up to either of these limits.
+_NOISES = 3
+_MOST_TOLERANCES = 20
+_NOISIEST = 1e-3
+_NUDGES = 8  # runs to find that noise, which may come from a single rounding that seldom flips
 # A program that fails its check is built again without these, one after another.
 _RISKIEST_FIRST = "bfloat16", "winograd", "inductor", "triton", "row_fusion", "kernels"
 
@@ -184,7 +190,7 @@ class CompiledCall:
         finally:
             self.state.restore()
         gap = self._discrepancy(outputs, expected, structure)
-        if structure == recording.structure and gap <= program.tolerance(variant.tolerance):
+        if structure == recording.structure and self._is_rounding(gap, program, variant, recording, tensors):
             self.bound.append(Bound(variant, recording, state, program, gap))
         return bool(self.bound)
 
@@ -242,6 +248,24 @@ class CompiledCall:
     def _discrepancy(self, got: Tensors, expected: Tensors, structure: Any) -> float:
         return discrepancy(got, expected, self.error_scale and partial(self.error_scale, structure))
 
+    def _is_rounding(
+        self, gap: float, program: Program, variant: Variant, recording: Recording, tensors: Tensors
+    ) -> bool:
+        """Whether the program's distance from the function is within the tolerance, or the function's own noise.
+
+        Where terms cancel, as in the forces of a trained potential, the last bit of the inputs moves the results more.
+        """
+        tolerance = program.tolerance(variant.tolerance)
+        if gap <= tolerance or gap > min(_NOISIEST, _MOST_TOLERANCES * tolerance):
+            return gap <= tolerance
+        with torch.no_grad(), without_autocast(), contextlib.suppress(GuardFailure):
+            plain = Program(variant.staged(Optimizations()), recording)
+            inputs = (nudged(tensors, seed) for seed in range(_NUDGES))
+            runs = (self.run(plain, one, variant.sizes_of(_shapes(tensors)) or []) for one in inputs)
+            noises = (self._discrepancy(*pair, recording.structure) for pair in itertools.pairwise(runs))
+            return any(gap <= _NOISES * noise < math.inf for noise in noises)
+        return False
+
     def _checked_program(self, variant: Variant, recording: Recording, tensors: Tensors) -> tuple[Program, float]:
         """An optimization that fails or disagrees is dropped for good."""
         while True:
@@ -249,7 +273,7 @@ class CompiledCall:
                 program = self._program(variant, recording)
                 outputs = self.run(program, tensors, variant.sizes_of(_shapes(tensors)) or [])
                 gap = self._discrepancy(outputs, recording.outputs, recording.structure)
-                if gap <= program.tolerance(variant.tolerance):
+                if self._is_rounding(gap, program, variant, recording, tensors):
                     return program, gap
                 raise Unsupported(f"the compiled call differs from the model's by {gap:.1e}")
             except Exception as error:

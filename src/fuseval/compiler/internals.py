@@ -159,7 +159,9 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 def scripted_attributes(module: Any) -> list[str] | None:
     """The names of what a TorchScript module holds in C++, its submodules aside. None if torch does not tell."""
     kind: Any = getattr(module, "_concrete_type", None)
-    return list(kind.get_attributes()) if hasattr(kind, "get_attributes") else None
+    if not hasattr(kind, "get_attributes"):
+        return None
+    return [name for name in kind.get_attributes() if name != "_lineno_map"]  # torch.fx's, for tracebacks
 
 
 def sets_attributes(module: Any) -> bool:

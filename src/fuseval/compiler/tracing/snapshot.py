@@ -17,7 +17,7 @@ from collections import UserDict, UserList, defaultdict, deque
 from collections.abc import Iterator
 from itertools import chain
 from numbers import Number
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAliasType, TypeVar
 
 import numpy as np
 import torch
@@ -31,7 +31,8 @@ ABSENT: Any = object()
 _LONG = 256  # the items of a longer container are compared but not followed, and a larger array is left out
 _SCALARS = frozenset({int, float, str, bool, type(None)})
 _INERT = _SCALARS | {Tensor, nn.Parameter, torch.dtype, torch.device, torch.Size}
-_IMMUTABLE = TypeVar, Number, np.generic, bytes, range, slice, frozenset, enum.Enum, logging.Logger, torch.memory_format
+_ANNOTATIONS = TypeVar, TypeAliasType, types.UnionType
+_IMMUTABLE = Number, np.generic, bytes, range, slice, frozenset, enum.Enum, logging.Logger, torch.memory_format
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
 _PLAIN_HOLDERS = UserDict, UserList, threading.local, Distribution  # libraries' classes that only hold their attributes
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fuseval"}  # their own state is not the model's
@@ -150,7 +151,7 @@ class Snapshot:
             self._visit_namespace(thing)
         elif isinstance(thing, _NAMESPACES) or (_is_users(type(thing)) and _is_written_in_python(type(thing))):
             self._visit_object(name, thing)
-        elif not (isinstance(thing, _IMMUTABLE) or callable(thing) or hasattr(type(thing), "__get__")):
+        elif not _is_constant(thing):
             self.unwatched = f"{name}, a {type(thing).__name__}"
 
     def _visit_object(self, name: str, thing: Any) -> None:
@@ -304,6 +305,13 @@ class Snapshot:
                 thing[...] = state
             else:
                 set_state(thing, state)
+
+
+def _is_constant(thing: Any) -> bool:
+    """Or a library's function or descriptor. An enum of an extension is no `Enum`, but has its members."""
+    kind = type(thing)
+    known = isinstance(thing, (*_IMMUTABLE, *_ANNOTATIONS))
+    return known or callable(thing) or hasattr(kind, "__get__") or hasattr(kind, "__members__")
 
 
 def _state_of(thing: Any) -> Any:
