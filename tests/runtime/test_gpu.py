@@ -356,18 +356,19 @@ def test_a_large_pool_is_not_kept(sim, monkeypatch):
 @pytest.mark.parametrize("make", [flow, potential])
 @pytest.mark.parametrize("graphs", [None, False, True])
 @pytest.mark.parametrize("small", [True, False])
-def test_graphs_are_the_default_for_small_kernels(gpu, monkeypatch, make, graphs, small):
+def test_graphs_are_for_small_kernels(gpu, monkeypatch, make, graphs, small):
     if not small:
         monkeypatch.setattr("fuseval.runtime.routes.SMALL_TENSOR_BYTES", 1)
     evaluator = make(gpu, graphs=graphs)
     evaluator()
-    assert ("graphs" in used(evaluator)) == (small if graphs is None else graphs), evaluator.explain()
+    assert ("graphs" in used(evaluator)) == bool(small and graphs), evaluator.explain()
+    assert ("graphs=True" in evaluator.explain()) == (small and graphs is None)
 
 
 def test_nothing_is_captured_while_another_thread_may_use_the_device(gpu):
     done = threading.Event()
     thread = threading.Thread(target=lambda: done.wait())
-    evaluator = flow(gpu)
+    evaluator = flow(gpu, graphs=True)
     thread.start()
     try:
         expected = evaluator()
@@ -380,8 +381,8 @@ def test_nothing_is_captured_while_another_thread_may_use_the_device(gpu):
 
 def test_graphs_outlive_those_of_another_model(gpu):
     """torch gives up a stream's cuBLAS workspace with any graph that was captured on it."""
-    first = flow(gpu)
-    second = flow(gpu, 3)
+    first = flow(gpu, graphs=True)
+    second = flow(gpu, 3, graphs=True)
     first()
     expected = second()
     del first

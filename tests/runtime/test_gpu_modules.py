@@ -53,7 +53,7 @@ def new_parameters(model):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_calls_are_replayed_and_follow_changes(gpu, change, mode):
     model, twin = twins(gpu)
-    with accelerated(model) as block:
+    with accelerated(model, graphs=True) as block:
         for rows in (6, 6, 9):
             with mode():
                 agree(model, twin, gpu, rows)
@@ -66,7 +66,7 @@ def test_calls_are_replayed_and_follow_changes(gpu, change, mode):
 def test_the_host_does_not_wait(gpu):
     model = Deep().to(gpu)
     inputs = arguments(gpu)
-    with accelerated(model):
+    with accelerated(model, graphs=True):
         assert syncs(lambda: [model(*inputs) for _ in range(CALLS)], gpu) == 0
 
 
@@ -74,7 +74,7 @@ def test_the_host_does_not_wait(gpu):
 def test_a_time_on_the_host_is_not_frozen(gpu):
     model, twin = twins(gpu)
     x, condition, _ = arguments(gpu)
-    with accelerated(model):
+    with accelerated(model, graphs=True):
         for time in torch.rand(CALLS):
             torch.testing.assert_close(model(x, condition, time), twin(x, condition, time), rtol=2e-5, atol=2e-5)
 
@@ -83,7 +83,7 @@ def test_gradients(gpu):
     results = []
     model, twin = twins(gpu)
     x, *others = arguments(gpu)
-    with accelerated(model):
+    with accelerated(model, graphs=True):
         for own in [model] * CALLS + [twin]:
             loss = own(x.requires_grad_(), *others).square().sum()
             results.append(torch.autograd.grad(loss, [x, own.out.weight]))
@@ -93,7 +93,7 @@ def test_gradients(gpu):
 def test_forces_in_a_loop(gpu):
     model = Springs().to(gpu)
     twin = copy.deepcopy(model)
-    with accelerated(model):
+    with accelerated(model, graphs=True):
         for _ in range(CALLS):
             batch = {name: value.to(gpu) for name, value in molecules([3, 5]).items()}
             torch.testing.assert_close(model(batch), twin(batch), rtol=1e-4, atol=1e-4)
@@ -106,7 +106,7 @@ def test_the_callers_own_graph(gpu):
     model, twin = twins(gpu)
     inputs = arguments(gpu)
     graph = torch.cuda.CUDAGraph()
-    with accelerated(model):
+    with accelerated(model, graphs=True):
         with torch.inference_mode():
             agree(model, twin, gpu)
         with torch.cuda.graph(graph):
@@ -128,7 +128,7 @@ class Sampler(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("graphs", [None, False])
+@pytest.mark.parametrize("graphs", [True, False])
 def test_a_sampler_of_the_users_own(gpu, graphs):
     sampler = Sampler()
     loader = torch.utils.data.DataLoader(fields(8), 4)
@@ -136,4 +136,4 @@ def test_a_sampler_of_the_users_own(gpu, graphs):
     evaluator = FlowEvaluator(sampler.to(gpu), loader, n_steps=CALLS, graphs=graphs)
     for _ in range(2):
         assert evaluator() == pytest.approx(expected, rel=1e-4)
-        assert ("graphs" in used(evaluator)) == (graphs is None), evaluator.explain()
+        assert ("graphs" in used(evaluator)) == graphs, evaluator.explain()

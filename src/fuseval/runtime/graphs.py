@@ -79,16 +79,13 @@ class Graphs:
     def has(self, inputs: Sequence[Tensor]) -> bool:
         return _key(inputs) in self._captured
 
-    def run(self, run: Run, bound: Bound, inputs: Sequence[Tensor], insist: bool = False) -> dict[Any, Tensor] | None:
-        """The results of `run` with the bound program; None if no graph can give them.
-
-        Unless the user has asked for it, and so `insist`s, nothing is captured while other threads may use the GPU.
-        """
+    def run(self, run: Run, bound: Bound, inputs: Sequence[Tensor]) -> dict[Any, Tensor] | None:
+        """The results of `run` with the bound program; None if no graph can give them."""
         key = _key(inputs)
         self.delay = None
         with current(self.device):
             if key not in self._captured and not self.refusal:
-                self._add(key, run, bound, inputs, insist)
+                self._add(key, run, bound, inputs)
             captured = self._captured.get(key)
             if captured is None or self._pool is None:
                 return None
@@ -98,11 +95,11 @@ class Graphs:
                 captured.graph.replay()
                 return {name: value.clone() for name, value in captured.outputs.items()}
 
-    def _add(self, key: Hashable, run: Run, bound: Bound, inputs: Sequence[Tensor], insist: bool) -> None:
+    def _add(self, key: Hashable, run: Run, bound: Bound, inputs: Sequence[Tensor]) -> None:
         if len(self._captured) >= MOST_GRAPHS:
             self.delay = f"there are more than {MOST_GRAPHS} shapes"
-        elif not insist and (module := thread_with_torch()):
-            self.delay = f"another thread may be using the GPU ({module}); pass graphs=True if it does not"
+        elif module := thread_with_torch():
+            self.delay = f"another thread may be using the GPU ({module})"
         else:
             self._capture(key, run, bound, inputs)
         if self.refusal:

@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 
     optimizations: Optimizations
     calls: float = math.inf  # of the model, that are expected in a pass
-    graphs: bool = True
+    graphs: bool = False
 
 
 class ModuleCall(CallOverride):
@@ -214,16 +214,16 @@ def _candidates(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]
 
 
 @contextlib.contextmanager
-def accelerated(model: nn.Module) -> Iterator[CompiledModules]:
+def accelerated(model: nn.Module, *, graphs: bool = False) -> Iterator[CompiledModules]:
     """Inside the block, `model(...)` and the calls of its modules are compiled, in anyone's loop.
 
     Optimizer steps, `load_state_dict`, replaced parameters and changed attributes are noticed. Gradients work as
     ever; those with respect to the inputs are compiled too. On exit the model is as it was. The block's value has
-    `explain()`.
+    `explain()`. With `graphs`, a GPU replays small calls as CUDA graphs.
     """
     if not roots_of(model):
         raise TypeError(f"accelerated() got a {type(model).__name__}; expected a module, or an object that holds some.")
-    modules = CompiledModules(model, Terms(Optimizations(kernels=True, winograd=True, triton=True)))
+    modules = CompiledModules(model, Terms(Optimizations(kernels=True, winograd=True, triton=True), graphs=graphs))
     try:
         with modules.installed():
             yield modules

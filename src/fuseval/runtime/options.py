@@ -11,7 +11,7 @@ class Options:
         tune: compile the model. False runs it as the reference evaluators do.
         compile: also try Inductor.
         precision: "full", or "bf16" to run the model under bfloat16 autocast.
-        graphs: replay CUDA graphs. None does where launches limit the speed, and no other thread may use the GPU.
+        graphs: True replays CUDA graphs where launches limit the speed. With None, `explain()` says if they do.
         process_group: share the pass among the processes of this `torch.distributed` group.
         progress: show a bar. None shows one on a terminal, once a pass has taken three seconds.
     """

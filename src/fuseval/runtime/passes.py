@@ -246,7 +246,7 @@ class Pass[B: Batch]:
             allowed = Optimizations(kernels, winograd=kernels and self.workload.winograd, triton=True)
             calls = self.count * (self.workload.calls_per_batch or math.inf)
             sealed = self.workload.is_sealed(batch)
-            terms = Terms(possible_on(self.workload.device, allowed), calls, self.options.graphs is not False)
+            terms = Terms(possible_on(self.workload.device, allowed), calls, bool(self.options.graphs))
             self.modules[route] = CompiledModules(self.workload.model, terms, route.skipped_module, sealed)
         modules = self.modules[route]
         if not modules.winograd:

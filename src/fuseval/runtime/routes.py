@@ -194,10 +194,12 @@ class Route[B: Batch]:
         if reason := why_no_graphs(bound, workload.device, workload.calls_per_batch) or once:
             self.section.unused["graphs"] = reason
             return
-        self._graphs = self.entry.graphs_on(workload.device)
-        self._graphs.keep_if(bound, workload.schedule)
-        if not asked:
-            self._most_replayed = cost * SMALL_TENSOR_BYTES / max(1, mean_tensor_bytes(bound, sizes))
+        self._most_replayed = cost * SMALL_TENSOR_BYTES / max(1, mean_tensor_bytes(bound, sizes))
+        if asked:
+            self._graphs = self.entry.graphs_on(workload.device)
+            self._graphs.keep_if(bound, workload.schedule)
+        elif cost < self._most_replayed:
+            self.section.unused["graphs"] = "the kernels are small, so graphs=True is likely to be faster"
 
     def replayed(self, bound: Bound, batch: B) -> Outputs | None:
         """The results of a call from a CUDA graph, if there can be one and it pays."""
@@ -213,7 +215,7 @@ class Route[B: Batch]:
             inputs = padded.with_tensors(tensors)
             return self.workload.compiled(replace(bound, program=program), inputs, self.first, None)[0]
 
-        if outputs := graphs.run(run, bound, padded.tensors(), insist=bool(self.options.graphs)):
+        if outputs := graphs.run(run, bound, padded.tensors()):
             self.section.used["graphs"] = REPLAYED
             return unpadded(outputs)
         self.section.unused["graphs"] = graphs.refusal or graphs.delay or ""
