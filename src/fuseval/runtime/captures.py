@@ -8,14 +8,15 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from ..ops.devices import has_streams, offers
 
-# Threads that run this code of torch's neither wait for a GPU nor draw from its generator.
-_HARMLESS = "torch.utils.data", "torch._inductor", "torch.multiprocessing"
+# The threads that these start neither wait for a GPU nor draw from its generator.
+_HARMLESS = "torch.utils.data", "torch._inductor", "torch.multiprocessing", "fuseval.runtime.background.worker"
 _POOLS: weakref.WeakValueDictionary[torch.device, "Pool"] = weakref.WeakValueDictionary()
 
 
@@ -41,7 +42,8 @@ def thread_with_torch() -> str | None:
     for thread, top in sys._current_frames().items():
         for frame, _ in traceback.walk_stack(top) if thread != threading.get_ident() else ():
             name = frame.f_globals.get("__name__", "")
-            if "torch" in frame.f_globals and not name.startswith(_HARMLESS):
+            imports = [value.__name__ for value in list(frame.f_globals.values()) if type(value) is ModuleType]
+            if any(own.partition(".")[0] == "torch" for own in imports) and not name.startswith(_HARMLESS):
                 return name
     return None
 

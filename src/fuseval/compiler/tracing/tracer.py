@@ -97,36 +97,34 @@ def _record(
         try:
             outputs, structure = _run_recorded(function, inputs, functions)
             read = functions.touched.union(map(id, recorder.weights))
-            noted = [change for change in state.changes() if memos and _is_memo(change, inputs)]
+            noted, scratch, kept = _sorted_changes(state, inputs if memos else None, read)
             with_notes = state.retaken() if noted else None
-            changes = [(c.name, _is_scratch(c, read)) for c in state.changes() if not (noted and _is_memo(c, inputs))]
         finally:
             state.restore()
             survivors = recorder.release()
-    if kept := [name for name, scratch in changes if not scratch]:
+    if kept:
         raise LazyInit(f"the model keeps state between calls ({kept[0]})")
     if any(survivors):
         raise Unsupported("the model keeps a tensor that depends on its input, in a place that can't be watched")
     literals = [value.reshape(-1).view(torch.uint8).numpy().tobytes() for value in fetched(recorder.literals)]
     constants = hash((np.array(recorder.trace.floats).tobytes(), *literals))
-    scratch = [name for name, _ in changes]
     recording = Recording(
-        recorder.trace,
-        recorder.weights,
-        constants,
-        outputs,
-        structure,
-        recorder.differentiates,
-        recorder.reads_weights,
-        bool(survivors),
-        scratch,
-        recorder.literals,
+        trace=recorder.trace,
+        weights=recorder.weights,
+        constants=constants,
+        outputs=outputs,
+        structure=structure,
+        differentiates=recorder.differentiates,
+        reads_weights=recorder.reads_weights,
+        filled_a_cache=bool(survivors),
+        scratch=scratch,
+        literals=recorder.literals,
     )
     if with_notes:
         with with_notes.reinstated():
             again = _record(function, inputs, Snapshot(*state.roots), expected, memos=False)
         if not _is_same(again, recording.trace, recording):
-            raise LazyInit(f"the model keeps state between calls ({noted[0].name})")
+            raise LazyInit(f"the model keeps state between calls ({noted[0]})")
     return recording
 
 
@@ -150,6 +148,19 @@ def _cause(error: Exception, recorder: Recorder) -> tuple[type[Unsupported], str
     if "not allocated yet" in str(error) or "Cannot access data pointer" in str(error):
         return Unsupported, located("the model reads a tensor's memory on the host", recorder.location)
     return ModelError, located(f"the model raised while it was traced ({describe(error)})", recorder.location)
+
+
+def _sorted_changes(state: Snapshot, inputs: Inputs | None, read: set[int]) -> tuple[list[str], list[str], list[str]]:
+    """The names of what a call has changed: notes by the sizes of its `inputs`, scratch, and state that it keeps."""
+    noted: list[str] = []
+    scratch: list[str] = []
+    kept: list[str] = []
+    for change in state.changes():
+        if inputs is not None and _is_memo(change, inputs):
+            noted.append(change.name)
+        else:
+            (scratch if _is_scratch(change, read) else kept).append(change.name)
+    return noted, scratch, kept
 
 
 def _is_memo(change: Change, inputs: Inputs) -> bool:
