@@ -25,6 +25,7 @@ from fuseval import (
 )
 from fuseval.cli.main import main
 from fuseval.compiler.program import _column
+from fuseval.ops import rk_stage
 from fuseval.runtime.routes import Route
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:fuseval's .* kernel failed")]
@@ -304,6 +305,20 @@ def test_the_rewrites_around_products(gpu, monkeypatch, capsys, request):
     torch.testing.assert_close(got, expected, check_device=False)
     graph = capsys.readouterr().err.rpartition("--- after")[2]
     assert "_addmm_activation(" in graph and not any(f"= {op}" in graph for op in ("cat(", "gelu(", "max_pool2d"))
+
+
+@pytest.mark.parametrize(("solver", "euler_last"), [("euler", False), ("heun", True), ("rk4", False)])
+@pytest.mark.parametrize("graphs", [False, True])
+def test_the_last_kernel_takes_an_euler_step(gpu, monkeypatch, solver, euler_last, graphs):
+    options = {"call": lambda m, x, c, t: m(x, c, t).tanh() - x, "solver": solver, "euler_last": euler_last}
+    options |= {"times": [0.0, 0.1, 0.5, 1.0]}
+    expected = flow("cpu", 2, tune=False, **options)()
+    monkeypatch.setenv("FUSEVAL_BACKEND", "triton")
+    stages = []
+    monkeypatch.setattr("fuseval.flow.solvers.stepper", lambda x: lambda *args: stages.append(1) or rk_stage(*args))
+    evaluator = flow(gpu, 2, graphs=graphs, **options)
+    assert evaluator() == pytest.approx(expected, rel=1e-5) and "triton" in used(evaluator)
+    assert bool(stages) == (solver != "euler")
 
 
 def test_literals_and_old_times_need_no_new_capture(sim):

@@ -18,9 +18,11 @@ from .passes import Optimizations
 from .passes.hoisting import STEP
 from .sizes import Size, evaluate, is_static
 from .tracing.tracer import Recording
+from .triton import SIZE, START
 
 _VIEWS = {"reshape", "permute", "expand", "slice", "select"}
 _TIME_TABLE_BYTES = 4 << 20  # of its largest column
+_FLOATS_APART = 4  # of the step sizes in memory. Triton compiles a kernel anew for an address of another alignment
 # Methods are called in a third of an op's time.
 _METHODS = {
     aten.reshape.default: Tensor.reshape,
@@ -92,6 +94,7 @@ class StagedGraph:
         self.weights = [node for node in placeholders if node.name.startswith("weight")]
         self.floats = {node: int(node.name.partition("_")[2]) for node in placeholders if node.name.startswith("float")}
         self.step = next((node for node in placeholders if node.name == STEP), None)
+        self.takes_steps = [node for name in (START, SIZE) for node in placeholders if node.name == name]
         calls = [node for node in graph.nodes if node.op == "call_function"]
         (output,) = (node for node in graph.nodes if node.op == "output")
         self.stages: dict[Role, Stage] = {}
@@ -156,7 +159,7 @@ class Program:
         values |= {node: weight.detach() for node, weight in zip(graph.weights, recording.weights, strict=True)}
         self._weights = graph.stages[Role.WEIGHTS].extend(values, [])
         self._step = graph.stages[Role.STATE]
-        self.columns: list[Tensor] = []  # of times, which a CUDA graph of this program goes on reading
+        self.columns: dict[Any, Tensor] = {}  # of times and step sizes, which a CUDA graph goes on reading
         self._first_table: tuple[Sequence[float], dict[fx.Node, Any]] | None = None
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
@@ -170,19 +173,24 @@ class Program:
         return TOLERANCES[torch.bfloat16] if self.graph.optimizations.bfloat16 else of_the_trace
 
     def solver(
-        self, context: Sequence[Tensor], times: Sequence[float], sizes: Sizes
-    ) -> Callable[[Tensor, int], Tensor]:
-        """For a call on a state, a time and a context: that call as a function of the state and a step's number."""
-        state, time, *others = self.graph.inputs
+        self, context: Sequence[Tensor], times: Sequence[float], sizes: Sizes, step_sizes: Sequence[float] = ()
+    ) -> Callable[..., Tensor]:
+        """For a call on a state, a time and a context: that call as a function of the state and a step's number.
+
+        If the graph `takes_steps`, `advance=True` makes it return the state plus that step's size times the result.
+        """
+        graph = self.graph
+        state, time, *others = graph.inputs
         values = self._weights | dict(zip(others, context, strict=True))
-        values = self.graph.stages[Role.CONTEXT].extend(values, sizes)
+        values = graph.stages[Role.CONTEXT].extend(values, sizes)
         sources = self._step.sources
-        varying = [(at, source) for at, source in enumerate(sources) if source in (state, time, self.graph.step)]
+        varying = [(at, source) for at, source in enumerate(sources) if source in (state, time, graph.step)]
+        stepping = self._stepping(step_sizes) if graph.takes_steps else None
         block = self._times_per_table(len(times))
         arguments: list[Any] = []
         start = -block
 
-        def call(x: Tensor, step: int) -> Tensor:
+        def call(x: Tensor, step: int, advance: bool = False) -> Tensor:
             nonlocal arguments, start
             if not start <= step < start + block:
                 start = step - step % block
@@ -192,9 +200,27 @@ class Program:
                     arguments[at] = x.new_full([len(x), *shape_of(time)[1:]], times[step])
                 else:
                     arguments[at] = x if source is state else step - start
+            if stepping:
+                stepping(arguments, x, step if advance else None)
             return self._step.function(sizes, *arguments)[0]
 
         return call
+
+    def _stepping(self, step_sizes: Sequence[float]) -> Callable[[list[Any], Tensor, int | None], None]:
+        """A function that fills in `start + size * velocity` for a step; without one, as `0 + 1 * velocity`."""
+        start, size = map(self._step.sources.index, self.graph.takes_steps)
+        meta = meta_of(self.graph.takes_steps[0])
+        spaced = tuple(value for value in (*step_sizes, 1.0) for _ in range(_FLOATS_APART))
+        column = self.columns[SIZE] = _column(spaced, meta.dtype, meta.device)
+        zeros: list[Tensor] = []
+
+        def fill(arguments: list[Any], x: Tensor, step: int | None) -> None:
+            if step is None and not zeros:
+                zeros.append(x.new_zeros(x.shape))
+            arguments[start] = zeros[0] if step is None else x
+            arguments[size] = column[_FLOATS_APART * (len(step_sizes) if step is None else step)]
+
+        return fill
 
     def _times_per_table(self, times: int) -> int:
         if self.graph.step is None:
@@ -210,8 +236,7 @@ class Program:
         node = self.graph.inputs[1]
         meta = meta_of(node)
         column = _column(tuple(times[start : start + block]), meta.dtype, meta.device).view(-1, *meta.shape[1:])
-        if not column.is_cpu and start == sum(map(len, self.columns)):
-            self.columns.append(column)
+        self.columns[start] = column
         table = self.graph.stages[Role.TIME].extend(self._weights | {node: column}, [len(column)])
         if not start:
             self._first_table = times, table

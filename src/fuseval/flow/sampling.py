@@ -78,6 +78,7 @@ class Sampling(RowWorkload):
         self.device = torch.device(_declared_device(objective) or device or "cpu")
         self.schedule = schedule(solver, n_steps, times, self.state_dtype, euler_last) if self.own_loop else ()
         self.times = [stage.time for stage in self.schedule]
+        self.step_sizes = [stage.weights[0] for stage in self.schedule]
         self.calls_per_batch = len(self.times)
         options = {"n_steps": n_steps, "solver": solver, **options} | ({} if times is None else {"times": times})
         self.sample = functools.partial(sampler, **options, **{"euler_last": True} if euler_last else {})
@@ -151,15 +152,16 @@ class Sampling(RowWorkload):
     ) -> tuple[Outputs, Sequence[Sizes]]:
         arguments = self.arguments(draws, like)
         sizes = bound.variant.sizes_of([value.shape for value in arguments]) or []
-        velocity = bound.program.solver(arguments[2:], self.times, sizes)
+        velocity = bound.program.solver(arguments[2:], self.times, sizes, self.step_sizes)
         seen: dict[Any, Sizes] = {}
 
-        def noting_sizes(x: Tensor, step: int) -> Tensor:
-            slope = velocity(x, step)
+        def noting_sizes(x: Tensor, step: int, advance: bool = False) -> Tensor:
+            slope = velocity(x, step, advance)
             seen[tuple(sizes)] = sizes.copy()
             return slope
 
-        x = integrate(noting_sizes if bound.variant.dynamic else velocity, draws.x, self.schedule, halt)
+        advances = bool(bound.program.graph.takes_steps)
+        x = integrate(noting_sizes if bound.variant.dynamic else velocity, draws.x, self.schedule, halt, advances)
         return {"x": x}, list(seen.values())
 
     def deviating_norm(self, draws: Draws, x: Tensor) -> Tensor:

@@ -76,11 +76,16 @@ def _schedule(solver: str, n_steps: int, times: tuple[float, ...] | None, real: 
 
 
 def integrate(
-    velocity: Callable[[Tensor, int], Tensor], x: Tensor, stages: Schedule, halt: threading.Event | None = None
+    velocity: Callable[..., Tensor],
+    x: Tensor,
+    stages: Schedule,
+    halt: threading.Event | None = None,
+    advances: bool = False,
 ) -> Tensor:
     """Solve `x' = velocity(x, t)`. Only the current step is held, so memory is flat in the steps.
 
     `velocity` takes the state and the number of its stage, and returns a tensor of the shape, dtype and device of `x`.
+    If it `advances`, it takes an Euler step by itself when it is given `advance=True`.
     """
     state = x
     rk_stage = stepper(x)
@@ -88,6 +93,9 @@ def integrate(
     for number, (_, weights, last) in enumerate(stages):
         if halt is not None and halt.is_set():
             raise InterruptedError("the pass was stopped")
+        if advances and last and not slopes:
+            x = state = velocity(x, number, advance=True)
+            continue
         slope = velocity(state, number)
         slopes.append(slope if last else slope.clone())  # the model may return the same buffer next time
         state = rk_stage(x, slopes, weights)

@@ -114,7 +114,7 @@ class Graphs:
 
         def whole_run() -> tuple[dict[Any, Tensor], list[Tensor]]:
             program = afresh(bound)
-            return run(program, static), [*bound.recording.literals, *program.columns]
+            return run(program, static), [*bound.recording.literals, *program.columns.values()]
 
         try:
             whole_run()  # libraries set themselves up here, and may wait for the device

@@ -140,7 +140,8 @@ class Planner[B: Batch]:
     def first_plan(self, bf16: bool, inductor: bool) -> tuple[Plan, CompiledCall | None]:
         """What was asked for, or is known to be good, unless the next best is clearly faster."""
         workload = self.workload
-        own = possible_on(workload.device, Optimizations(True, workload.row_fusion, workload.winograd, triton=True))
+        wanted = Optimizations(True, workload.row_fusion, workload.winograd, triton=True, step=bool(workload.schedule))
+        own = possible_on(workload.device, wanted)
         kernels = own.kernels
         usual = Plan(Scope.CALL, optimizations=own)
         candidates = [usual]
@@ -187,9 +188,9 @@ class Planner[B: Batch]:
 def possible_on(device: torch.device, wanted: Optimizations) -> Optimizations:
     """Those of the `wanted` that the device's back end has."""
     if backend(device) == "cpp":
-        return replace(wanted, triton=False)
+        return replace(wanted, triton=False, step=False)
     triton = wanted.triton and backend(device) == "triton" and device.type != "cpu"
-    return Optimizations(outputs_escape=wanted.outputs_escape, triton=triton)
+    return Optimizations(outputs_escape=wanted.outputs_escape, triton=triton, step=triton and wanted.step)
 
 
 def has_symbols(variant: Variant) -> bool:

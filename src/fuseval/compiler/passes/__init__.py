@@ -12,7 +12,7 @@ from ..analyses.rounding import mark_delicate_values
 from ..fusion import fuse_rows
 from ..nodes import remove_dead_nodes
 from ..printing import listing
-from ..triton import AROUND_PRODUCTS, fuse_for_triton
+from ..triton import AROUND_PRODUCTS, append_step, fuse_for_triton
 from .contractions import use_contractions
 from .epilogues import fuse_epilogues
 from .fourier import truncate_transforms
@@ -40,6 +40,7 @@ class Optimizations:
     bfloat16: bool = False  # for the products in our linear layers
     inductor: bool = False
     triton: bool = False  # generated kernels, on a GPU
+    step: bool = False  # the call gives a velocity, and its last generated kernel may take the solver's step
 
 
 class Pass(NamedTuple):
@@ -58,6 +59,7 @@ PASSES = [
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
     Pass("libraries", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),
+    Pass("step", lambda graph, o: append_step(graph) if o.step else None, "triton"),
     Pass("triton", lambda graph, _: fuse_for_triton(graph), "triton"),
     Pass("layouts", lambda graph, _: restore_layouts(graph)),
     Pass("rows", lambda graph, _: fuse_rows(graph), "row_fusion"),

@@ -2,5 +2,6 @@
 
 from .products import AROUND_PRODUCTS
 from .rewriting import fuse_for_triton
+from .stepping import SIZE, START, append_step
 
-__all__ = ["AROUND_PRODUCTS", "fuse_for_triton"]
+__all__ = ["AROUND_PRODUCTS", "SIZE", "START", "append_step", "fuse_for_triton"]
