@@ -6,6 +6,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 RUN ?= build/bench.json
 $(shell mkdir -p build)
 QUICK := not (sampler or poisson or batch or mlp-ensemble or nequip or ani or fno or resnet or film or dit or float64 or 256x256 or 000)
+SLOW := unet or transformer or burgers or mace or 2560 or 8192
 # AVX2 has to be asked of torch, oneDNN and MKL one by one.
 BUILDS := '' 'ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2' FUSEVAL_BACKEND=torch
 
@@ -18,7 +19,7 @@ demo: $(READY)
 test: export OMP_WAIT_POLICY = passive
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
-	$(BIN)/python -m pytest -q --simulated tests/runtime/test_gpu*.py
+	$(BIN)/python -m pytest -q -n 2 --simulated tests/runtime/test_gpu*.py
 
 # Every test that a GPU would run, on the simulated device.
 test-simulated: $(READY)
@@ -29,14 +30,22 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/.installed: requirements-dev.txt
+.venv/.tools: requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "The pinned packages need Python 3.14 or newer: pass PYTHON=.")'
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q -r $<
+	.venv/bin/pip install -q -c $< pybind11 scikit_build_core
 	touch $@
 
-.venv/.built: .venv/.installed $(NATIVE)
+.venv/.installed: .venv/.tools
+	.venv/bin/pip install -q -r requirements-dev.txt
+	touch $@
+
+# It needs no torch, so `make -j2` builds it while the rest is installed.
+.venv/.compiled: .venv/.tools $(NATIVE)
 	.venv/bin/pip install -q --no-build-isolation --no-deps -C build-dir=build/dev -e .
+	touch $@
+
+.venv/.built: .venv/.installed .venv/.compiled
 	.venv/bin/fuseval info --require cpp
 	touch $@
 
@@ -68,7 +77,7 @@ bench-wide: $(READY)
 	done
 
 bench-smoke: $(READY)
-	$(BIN)/python -m pytest -q benchmarks -m 'not published' -k '$(QUICK)' --benchmark-disable
+	$(BIN)/python -m pytest -q benchmarks -m 'not published' -k '$(QUICK) and not ($(SLOW))' --benchmark-disable
 
 gpu-check: $(READY)
 	bash tests/gpu-check.sh $(BIN)

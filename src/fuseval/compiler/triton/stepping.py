@@ -16,7 +16,7 @@ SIZE = "size"
 def append_step(graph: fx.Graph) -> None:
     """Unless the velocity comes straight from a library's kernel, after which the solver's own is as good."""
     (output,) = graph.find_nodes(op="output")
-    velocity = last = output.args[0][0]  # type: ignore[index]
+    velocity = last = output.args[0][0]
     while last.target is RESHAPE:
         last = last.args[0]
     if stage(last) != Role.STATE or meta_of(last).dtype is not torch.float32 or formula_for(last) is None:
