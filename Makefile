@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Point BIN at an environment that has everything to work without a network, as in `make gpu-check BIN=...`.
 BIN ?= .venv/bin
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.built)
-NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
+NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 RUN ?= build/bench.json
 $(shell mkdir -p build)
 QUICK := not (sampler or poisson or batch or mlp-ensemble or nequip or ani or fno or resnet or film or dit or float64 or 256x256 or 000)

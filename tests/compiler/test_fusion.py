@@ -92,6 +92,16 @@ def test_a_product_for_each_channel_stays_in_the_program():
     assert names.count("row_program") == 1 and "bmm" not in names
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("weights", [SPARSE, WEIGHT], ids=["sparse", "dense"])
+def test_a_skipped_zero_hides_no_nan(value, weights):
+    weights = weights.index_fill(0, torch.tensor(3), 0)
+    x = torch.randn(EDGES, 20)
+    replay = fused(lambda x: {"y": (x * 2) @ weights}, [x])[0]
+    x[5, 3] = value
+    torch.testing.assert_close(replay([x])["y"], (x * 2) @ weights, equal_nan=True)
+
+
 def test_both_precisions_are_fused():
     def mixed(x):
         return {"y": ((x * x + 1).sqrt().float().tanh() * 2).double().exp() - x}

@@ -24,7 +24,7 @@ from fuseval import (
     score_fields,
 )
 from fuseval.cli.main import main
-from fuseval.compiler.program import _column
+from fuseval.compiler.program import _copied
 from fuseval.ops import rk_stage
 from fuseval.runtime.routes import Route
 
@@ -330,7 +330,7 @@ def test_literals_and_old_times_need_no_new_capture(sim):
     again = FlowEvaluator(first.objective, first.data_loader, n_steps=5, ensemble_size=2, graphs=True)
     again.normalizer = first.normalizer
     del first
-    _column.cache_clear()
+    _copied.cache_clear()
     gc.collect()
     with counted() as counts:
         assert again()["rel_l2"] == pytest.approx(expected["rel_l2"])

@@ -18,10 +18,12 @@ class Deep(Net):
     def __init__(self):
         super().__init__()
         self.gain = 1.0
+        self.mix = nn.Parameter(torch.randn(8, 8) / 3)
 
-    def forward(self, x, condition, t):
+    def forward(self, x, condition, t, factor=1.0):
+        x, condition, t = (value.to(self.mix.device) for value in (x, condition, t))
         for _ in range(3):
-            x = x + self.gain * super().forward(x, condition, t.to(x.device))
+            x = factor * x @ self.mix + self.gain * super().forward(x, condition, t)
         return x
 
 
@@ -49,7 +51,11 @@ def new_parameters(model):
     model.load_state_dict({name: 1.2 * value for name, value in model.state_dict().items()}, assign=True)
 
 
-@pytest.mark.parametrize("change", [unseen_step, new_parameters, lambda model: setattr(model, "gain", 0.5)])
+def transposed(model):
+    model.mix.data = model.mix.data.T
+
+
+@pytest.mark.parametrize("change", [unseen_step, transposed, new_parameters, lambda model: setattr(model, "gain", 0.5)])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_calls_are_replayed_and_follow_changes(gpu, change, mode):
     model, twin = twins(gpu)
@@ -60,6 +66,25 @@ def test_calls_are_replayed_and_follow_changes(gpu, change, mode):
             assert "graphs" in block.explain().optimizations, block.explain()
             change(model)
             change(twin)
+
+
+@torch.no_grad()
+def test_inputs_on_the_host_meet_the_present_weights(gpu):
+    model, twin = twins(gpu)
+    with accelerated(model):
+        for _ in range(2):
+            agree(model, twin, "cpu")
+            for parameter in (*model.parameters(), *twin.parameters()):
+                parameter.data += 0.1
+
+
+@torch.no_grad()
+def test_calls_whose_arguments_hash_alike_keep_their_graphs_apart(gpu):
+    model, twin = twins(gpu)
+    inputs = arguments(gpu)
+    with accelerated(model, graphs=True):
+        for factor in [-1.0] * CALLS + [-2.0] * CALLS + [-1.0]:
+            torch.testing.assert_close(model(*inputs, factor), twin(*inputs, factor), rtol=2e-5, atol=2e-5)
 
 
 @torch.no_grad()

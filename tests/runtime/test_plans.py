@@ -157,6 +157,21 @@ def test_a_models_own_noise_is_no_disagreement():
     assert "linear" in names and discrepancy([run([x])["y"]], [x @ weights]) > TOLERANCES[torch.float32]
 
 
+WITH_A_FLIP = {
+    "a mask": lambda x, labels: {"y": (x @ torch.ones(600, 8)) * (labels == 1)},
+    "an index": lambda x, labels: {"y": x @ torch.ones(600, 8) + torch.eye(8)[(labels[:, 0] - 1).floor().long()]},
+    "another output": lambda x, labels: {"y": x @ torch.ones(600, 8), "noisy": (x + 1000).sin()},
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_FLIP)
+def test_other_noise_excuses_no_disagreement(monkeypatch, name):
+    pack = layers.cpu_kernels().pack
+    monkeypatch.setattr(layers.cpu_kernels(), "pack", lambda out, *rest: (pack(out, *rest), out.mul_(1.0003)))
+    with pytest.raises(AssertionError, match="differs from the model's"):
+        compiled(WITH_A_FLIP[name], [100 * torch.rand(4, 600), torch.ones(4, 1)], kernels=True)
+
+
 def test_annotations_and_enums_of_extensions_are_no_state():
     kind = int | None
     backend = torch.nn.attention.SDPBackend.MATH

@@ -66,6 +66,17 @@ void dots(Register<T>* registers, Operand at, Index count, Index depth) {
   }
 }
 
+// What products with zero would add: NaN in each row where an operand is not finite, and zero in the others.
+template <class T>
+Register<T> times_zero(const Register<T>* registers, Operand operands, Index depth) {
+  Integers<Vector<T>> bits[halves] = {};
+  for (Index k = 0; k < depth; ++k) {
+    const Register<T>& x = registers[operands[k]];
+    for (int h = 0; h < halves; ++h) bits[h] |= bit_cast<Integers<Vector<T>>>(x.half[h] - x.half[h]);
+  }
+  return {bit_cast<Vector<T>>(bits[0]), bit_cast<Vector<T>>(bits[1])};
+}
+
 template <int Columns, class T>
 void products(Register<T>* registers, Operand at, const Header& h, const Compressed<T>& matrix) {
   const Index width = h.width;
@@ -73,8 +84,13 @@ void products(Register<T>* registers, Operand at, const Header& h, const Compres
   for (Index i = 0; i < h.count; ++i, at += width + h.depth + 1) {
     const Operand operands = at + width;
     const std::int32_t* starts = matrix.starts + operands[h.depth] * blocks;
+    const Index used = ceil_div(width, Columns);
+    const bool skips = starts[used] - starts[0] < used * h.depth;
+    const Register<T> skipped = skips ? times_zero(registers, operands, h.depth) : Register<T>{};
     for (Index first = 0; first < width; first += Columns, ++starts) {
-      Vector<T> sum[Columns][halves] = {};
+      Vector<T> sum[Columns][halves];
+#pragma GCC unroll 8
+      for (int c = 0; c < Columns; ++c) sum[c][0] = skipped.half[0], sum[c][1] = skipped.half[1];
       for (Index k = starts[0], end = starts[1]; k < end; ++k) {
         const Register<T>& x = registers[operands[matrix.rows[k]]];
         const T* weights = matrix.values + k * Columns;

@@ -42,24 +42,20 @@ def tolerance(trace: Trace) -> float:
     return coarsest
 
 
-def nudged(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
-    """With each floating-point value moved by its last bit or two."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def moved(x: Tensor) -> Tensor:
-        steps = torch.randint(-2, 3, x.shape, generator=generator, device="cpu").to(x)
-        return x + x * (steps * torch.finfo(x.dtype).eps)
-
-    return [moved(x) if x.is_floating_point() else x for x in tensors]
-
-
 def discrepancy(
     got: Sequence[Tensor], expected: Sequence[Tensor], scale: Callable[[int, float], float] | None = None
 ) -> float:
     """The largest relative distance between two lists of outputs; infinite if they differ in kind."""
+    return max(distances(got, expected, scale), default=0.0)
+
+
+def distances(
+    got: Sequence[Tensor], expected: Sequence[Tensor], scale: Callable[[int, float], float] | None = None
+) -> list[float]:
+    """The same for each output."""
     if [value.shape for value in got] != [value.shape for value in expected]:
-        return math.inf
-    worst = 0.0
+        return [math.inf]
+    gaps = []
     values = fetched([*got, *expected])
     for position, pair in enumerate(zip(values[: len(got)], values[len(got) :], strict=True)):
         a, b = (value.to(torch.promote_types(value.dtype, torch.float64)) for value in pair)
@@ -70,5 +66,5 @@ def discrepancy(
         root = max(b.numel(), 1) ** 0.5
         magnitude = float(b.norm()) / root
         gap = float((a - b).norm()) / root / max(scale(position, magnitude) if scale else magnitude, 1e-300)
-        worst = max(worst, math.inf if math.isnan(gap) else gap)
-    return worst
+        gaps.append(math.inf if math.isnan(gap) else gap)
+    return gaps

@@ -1,7 +1,6 @@
 """A compiled call: the programs for a function, each checked against that function and known to hold for some sizes."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .agreement import ErrorScale, discrepancy, nudged
+from .agreement import ErrorScale, distances
 from .errors import GuardFailure, Unsupported, describe, strict
 from .internals import uncompiled, without_autocast
 from .nodes import Role
+from .noise import is_noise, makes_integers, may_be_noise
 from .passes import Optimizations
 from .program import Program, Sizes
 from .tracing.snapshot import Snapshot
@@ -25,11 +25,6 @@ from .variants import Input, Variant
 MOST_VARIANTS = 8  # of one call. A model with more takes a path of its own for nearly every batch
 _MOST_OBSERVED = 6  # traces behind one guess
 _WIDER = 2  # a range grows by this factor at a time, so that few batches leave it
-# A gap past the tolerance may be so many times the function's own noise, up to either of these limits.
-_NOISES = 3
-_MOST_TOLERANCES = 20
-_NOISIEST = 1e-3
-_NUDGES = 8  # runs to find that noise, which may come from a single rounding that seldom flips
 # A program that fails its check is built again without these, one after another.
 _RISKIEST_FIRST = "bfloat16", "winograd", "inductor", "triton", "row_fusion", "kernels"
 
@@ -189,9 +184,9 @@ class CompiledCall:
             return False
         finally:
             self.state.restore()
-        gap = self._discrepancy(outputs, expected, structure)
-        if structure == recording.structure and self._is_rounding(gap, program, variant, recording, tensors):
-            self.bound.append(Bound(variant, recording, state, program, gap))
+        gaps = self._distances(structure, outputs, expected)
+        if structure == recording.structure and self._is_rounding(gaps, program, variant, recording, tensors):
+            self.bound.append(Bound(variant, recording, state, program, max(gaps)))
         return bool(self.bound)
 
     def bind_unchecked(self, earlier: Look) -> bool:
@@ -245,25 +240,26 @@ class CompiledCall:
         with torch.no_grad(), without_autocast():
             return Program(variant.staged(self._allowed(variant)), recording)
 
-    def _discrepancy(self, got: Tensors, expected: Tensors, structure: Any) -> float:
-        return discrepancy(got, expected, self.error_scale and partial(self.error_scale, structure))
+    def _distances(self, structure: Any, got: Tensors, expected: Tensors) -> list[float]:
+        return distances(got, expected, self.error_scale and partial(self.error_scale, structure)) or [0.0]
 
     def _is_rounding(
-        self, gap: float, program: Program, variant: Variant, recording: Recording, tensors: Tensors
+        self, gaps: list[float], program: Program, variant: Variant, recording: Recording, tensors: Tensors
     ) -> bool:
-        """Whether the program's distance from the function is within the tolerance, or the function's own noise.
-
-        Where terms cancel, as in the forces of a trained potential, the last bit of the inputs moves the results more.
-        """
+        """Whether the program's distances from the function are within the tolerance, or the function's own noise."""
         tolerance = program.tolerance(variant.tolerance)
-        if gap <= tolerance or gap > min(_NOISIEST, _MOST_TOLERANCES * tolerance):
-            return gap <= tolerance
-        with torch.no_grad(), without_autocast(), contextlib.suppress(GuardFailure):
+        if max(gaps) <= tolerance:
+            return True
+        if not may_be_noise(gaps, tolerance):
+            return False
+        with torch.no_grad(), without_autocast(), contextlib.suppress(Exception):  # nudged inputs may be invalid
             plain = Program(variant.staged(Optimizations()), recording)
-            inputs = (nudged(tensors, seed) for seed in range(_NUDGES))
-            runs = (self.run(plain, one, variant.sizes_of(_shapes(tensors)) or []) for one in inputs)
-            noises = (self._discrepancy(*pair, recording.structure) for pair in itertools.pairwise(runs))
-            return any(gap <= _NOISES * noise < math.inf for noise in noises)
+
+            def run(inputs: Tensors) -> Tensors:
+                return self.run(plain, inputs, variant.sizes_of(_shapes(tensors)) or [])
+
+            between = partial(self._distances, recording.structure)
+            return not makes_integers(plain.graph) and is_noise(gaps, tolerance, run, tensors, between)
         return False
 
     def _checked_program(self, variant: Variant, recording: Recording, tensors: Tensors) -> tuple[Program, float]:
@@ -272,10 +268,10 @@ class CompiledCall:
             try:
                 program = self._program(variant, recording)
                 outputs = self.run(program, tensors, variant.sizes_of(_shapes(tensors)) or [])
-                gap = self._discrepancy(outputs, recording.outputs, recording.structure)
-                if self._is_rounding(gap, program, variant, recording, tensors):
-                    return program, gap
-                raise Unsupported(f"the compiled call differs from the model's by {gap:.1e}")
+                gaps = self._distances(recording.structure, outputs, recording.outputs)
+                if self._is_rounding(gaps, program, variant, recording, tensors):
+                    return program, max(gaps)
+                raise Unsupported(f"the compiled call differs from the model's by {max(gaps):.1e}")
             except Exception as error:
                 if strict():
                     raise AssertionError(describe(error)) from error

@@ -243,9 +243,13 @@ class Program:
         return table
 
 
+def _column(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if len(set(values)) == 1:  # a copy would make the host wait
+        return torch.full((len(values),), values[0], dtype=dtype, device=device)
+    return _copied(values, dtype, device)
+
+
 @functools.lru_cache(64)
-def _column(times: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _copied(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Kept, so that a CUDA graph's capture needs no copy from the host."""
-    if len(times) == 1:  # a copy would make the host wait
-        return torch.full((1,), times[0], dtype=dtype, device=device)
-    return torch.tensor(times, dtype=dtype, device=device)
+    return torch.tensor(values, dtype=dtype, device=device)

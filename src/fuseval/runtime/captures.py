@@ -83,6 +83,8 @@ class Pool:
         """The graph of `run()`, and its results, which hold from a replay to the end of that turn."""
         graph = getattr(self.module, _graph_class(self.device))()
         before = self.module.memory_reserved(self.device)
+        main = self.module.current_stream(self.device)
+        self._stream.wait_stream(main)  # a capture begins by resetting what the generator keeps for graphs
         with self.module.stream(self._stream), warnings.catch_warnings(action="ignore"):
             graph.capture_begin(pool=self._first and self._first.pool(), capture_error_mode="thread_local")
             try:
@@ -90,6 +92,7 @@ class Pool:
                     results = run()
             finally:
                 graph.capture_end()
+                main.wait_stream(self._stream)
         self._first = self._first or graph
         self.bytes += self.module.memory_reserved(self.device) - before
         return graph, results

@@ -58,29 +58,39 @@ class Graphs:
         self.refusal: str | None = None  # why there are none any more
         self.delay: str | None = None  # why the last run had none, though a later one may
         self._valid_for: Any = None
+        self._bound: Callable[[], Bound | None] = lambda: None  # the last that ran
+        self._of_bound: Any = None  # its part of the fingerprint
         self._captured: dict[Hashable, Captured] = {}
         self._pool: Pool | None = None
         _ALL.add(self)
 
-    def keep_if(self, bound: Bound, schedule: Any = None) -> None:
+    def _keep_if_valid(self, bound: Bound, schedule: Any) -> None:
         """Drop the graphs unless the model still runs the same ops on the same addresses.
 
         Literals are made anew by each trace, so their values count. So do those of the host, which a graph freezes.
         """
-        recording = bound.recording
-        literals = set(map(id, recording.literals))
-        weights = [weight for weight in recording.weights if id(weight) not in literals]
-        places = [weight.tolist() if weight.is_cpu else (weight.data_ptr(), weight.stride()) for weight in weights]
-        fingerprint = bound.program.graph, places, recording.constants, schedule, _library_settings()
+        if self._bound() is not bound:
+            recording = bound.recording
+            literals = set(map(id, recording.literals))
+            weights = [weight for weight in recording.weights if id(weight) not in literals]
+            places = [w.tolist() if w.is_cpu else (w.data_ptr(), w.stride()) for w in weights]
+            self._of_bound = bound.program.graph, places, recording.constants
+            self._bound = weakref.ref(bound)
+        fingerprint = self._of_bound, schedule, _library_settings()
         if fingerprint != self._valid_for:
             self._captured.clear()
-            self._valid_for = fingerprint
+        self._valid_for = fingerprint
 
-    def has(self, inputs: Sequence[Tensor]) -> bool:
+    def has(self, bound: Bound, inputs: Sequence[Tensor]) -> bool:
+        self._keep_if_valid(bound, None)
         return _key(inputs) in self._captured
 
-    def run(self, run: Run, bound: Bound, inputs: Sequence[Tensor]) -> dict[Any, Tensor] | None:
-        """The results of `run` with the bound program; None if no graph can give them."""
+    def run(self, run: Run, bound: Bound, inputs: Sequence[Tensor], schedule: Any = None) -> dict[Any, Tensor] | None:
+        """The results of `run` with the bound program; None if no graph can give them.
+
+        `schedule` is what else the run depends on.
+        """
+        self._keep_if_valid(bound, schedule)
         key = _key(inputs)
         self.delay = None
         with current(self.device):

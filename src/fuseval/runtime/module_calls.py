@@ -205,7 +205,8 @@ class Signature:
         outputs, bound = self._compiled_outputs(*tensors)
         results: Results = bound.recording.structure
         if bound not in self.witnesses:
-            values = bound.recording.reads_weights or any(results.outputs_need_grad)
+            is_live = isinstance(self.forward, ReplayedCall) and not bound.recording.reads_weights
+            values = not is_live or any(results.outputs_need_grad)
             self.witnesses[bound] = WeightWitness(bound.recording.weights, values)
         for tensor, before, after in zip(tensors, self.need_grad, results.inputs_need_grad, strict=True):
             if before != after:

@@ -37,7 +37,7 @@ class ReplayedCall(CompiledCall):
         with torch.no_grad(), without_autocast():
             if self.graphs and self.suits_graphs(bound, sizes):
                 self._calls[tuple(sizes)] += 1
-                recurs = self._calls[tuple(sizes)] > _CALLS_BEFORE_A_CAPTURE or self.graphs.has(tensors)
+                recurs = self._calls[tuple(sizes)] > _CALLS_BEFORE_A_CAPTURE or self.graphs.has(bound, tensors)
                 if recurs and (outputs := self.graphs.run(run, bound, tensors)):
                     self.replays += 1
                     return list(outputs.values())
@@ -47,5 +47,4 @@ class ReplayedCall(CompiledCall):
 def _may_replay(graphs: Graphs | None, bound: Bound, sizes: tuple[Any, ...]) -> bool:
     if graphs is None or why_no_graphs(bound, graphs.device):
         return False
-    graphs.keep_if(bound)
     return mean_tensor_bytes(bound, list(sizes)) < SMALL_TENSOR_BYTES

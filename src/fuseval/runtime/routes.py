@@ -197,7 +197,6 @@ class Route[B: Batch]:
         self._most_replayed = cost * SMALL_TENSOR_BYTES / max(1, mean_tensor_bytes(bound, sizes))
         if asked:
             self._graphs = self.entry.graphs_on(workload.device)
-            self._graphs.keep_if(bound, workload.schedule)
         elif cost < self._most_replayed:
             self.section.unused["graphs"] = "the kernels are small, so graphs=True is likely to be faster"
 
@@ -215,7 +214,7 @@ class Route[B: Batch]:
             inputs = padded.with_tensors(tensors)
             return self.workload.compiled(replace(bound, program=program), inputs, self.first, None)[0]
 
-        if outputs := graphs.run(run, bound, padded.tensors()):
+        if outputs := graphs.run(run, bound, padded.tensors(), self.workload.schedule):
             self.section.used["graphs"] = REPLAYED
             return unpadded(outputs)
         self.section.unused["graphs"] = graphs.refusal or graphs.delay or ""

@@ -30,7 +30,7 @@ class WeightWitness:
         self._values = self._read_values()
 
     def _read_marks(self) -> list[Any]:
-        return [versions(self._all), list(map(Tensor.data_ptr, self.weights)), [w.requires_grad for w in self.weights]]
+        return [versions(self._all), [(w.data_ptr(), w.shape, w.stride(), w.requires_grad) for w in self.weights]]
 
     def _read_values(self) -> list[Tensor]:
         return [torch.cat(samples).view(torch.uint8) for samples in self._samples.values()]

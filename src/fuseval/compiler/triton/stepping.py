@@ -9,8 +9,8 @@ from ..views import RESHAPE
 from .formulas import formula_for
 
 # The placeholders in `start + size * velocity`.
-START = "start"
-SIZE = "size"
+START = "step_start"
+SIZE = "step_size"
 
 
 def append_step(graph: fx.Graph) -> None:
