@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .results import Report
+from .findings import Findings
 
 _TEXT: dict[str, Any] = {"parse_math": False, "fontsize": 10}
 _MOST_PANELS = 4
@@ -12,7 +12,7 @@ _MOST_FIELDS = 8  # lines in a panel
 _SPECTRUM = "spectrum/target/"
 
 
-def spectrum_fields(report: Report) -> list[str]:
+def spectrum_fields(report: Findings) -> list[str]:
     return [name.removeprefix(_SPECTRUM) for name in report.calibration if name.startswith(_SPECTRUM)]
 
 
@@ -21,7 +21,7 @@ def _legend(axis: Any, lines: dict[str, Any]) -> None:
         text.set_parse_math(False)
 
 
-def draw_leads(report: Report, figure: Any) -> None:
+def draw_leads(report: Findings, figure: Any) -> None:
     """Each metric against the lead, with a band of two standard errors, and a thin line for each field."""
     rows = list(report.breakdowns["lead"].values())
     leads = np.arange(1, len(rows) + 1)
@@ -47,7 +47,7 @@ def draw_leads(report: Report, figure: Any) -> None:
         _legend(axis, lines)
 
 
-def draw_spectra(report: Report, figure: Any) -> None:
+def draw_spectra(report: Findings, figure: Any) -> None:
     """The mean, at wavenumber 0, is left out."""
     fields = spectrum_fields(report)[:_MOST_PANELS]
     for axis, field in zip(figure.subplots(1, len(fields), squeeze=False)[0], fields, strict=True):
@@ -62,7 +62,7 @@ def draw_spectra(report: Report, figure: Any) -> None:
         _legend(axis, lines)
 
 
-def draw_strip(report: Report, figure: Any) -> None:
+def draw_strip(report: Findings, figure: Any) -> None:
     """The worst sample over time, in its channel with the largest error. Of a volume, the middle slice is drawn."""
     kept = report.fields
     leads = kept["strip_leads"][0][np.isfinite(kept["strip_leads"][0])]

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .field_plots import draw_leads, draw_spectra, draw_strip, spectrum_fields
-from .results import Destination, Report, Sweep
+from .findings import Findings
+from .tables import Destination
 from .units import shown_unit
 
 try:
@@ -26,7 +27,7 @@ _GROUP_COLOURS = [f"C{number}" for number in range(10) if f"C{number}" != _OTHER
 _TEXT: dict[str, Any] = {"parse_math": False, "fontsize": 10}  # a dollar sign in a user's name is not TeX
 
 
-def _worst_channel(report: Report, row: int) -> tuple[dict[str, np.ndarray], str]:
+def _worst_channel(report: Findings, row: int) -> tuple[dict[str, np.ndarray], str]:
     """A kept sample's fields in the channel with the largest error, and a title."""
     kept, shape = report.fields, report.fields["shape"][row]
     names: list[str] = ["target", "prediction", "spread"]
@@ -42,7 +43,7 @@ def _worst_channel(report: Report, row: int) -> tuple[dict[str, np.ndarray], str
     return {name: value[channel] for name, value in values.items()}, title
 
 
-def _fields(report: Report, figure: Any) -> None:
+def _fields(report: Findings, figure: Any) -> None:
     """Of a volume, the middle slice is drawn."""
     kept = report.fields
     names, lines = ["target", "prediction", "error"] + ["spread"] * ("spread" in kept), kept["target"].ndim <= 3
@@ -72,14 +73,14 @@ def _fields(report: Report, figure: Any) -> None:
             figure.colorbar(image, cax=axis.inset_axes((1.03, 0, 0.05, 1)))
 
 
-def _colours(report: Report) -> dict[str | None, str]:
+def _colours(report: Findings) -> dict[str | None, str]:
     """A colour for each of the largest groups."""
     sizes = Counter(group for runs in report.pair_groups.values() for group, _ in runs if group is not None)
     largest = sorted(group for group, _ in sizes.most_common(len(_GROUP_COLOURS)))
     return dict(zip(largest, _GROUP_COLOURS, strict=False))
 
 
-def _parity(report: Report, figure: Any) -> None:
+def _parity(report: Findings, figure: Any) -> None:
     """Points in the colours of their groups. Without groups, their density once they can't be told apart."""
     colours = _colours(report)
     grey = False
@@ -134,7 +135,7 @@ def _mixed(errors: np.ndarray) -> np.ndarray:
     return np.concatenate([order[:_MOST_POINTS], errors.argpartition(-_MOST_POINTS // 10)[-_MOST_POINTS // 10 :]])
 
 
-def _calibration(report: Report, figure: Any) -> None:
+def _calibration(report: Findings, figure: Any) -> None:
     ranks, curve = figure.subplots(1, 2)
     shares = report.calibration["rank_histogram"]
     ranks.bar(range(len(shares)), shares)
@@ -150,7 +151,7 @@ def _calibration(report: Report, figure: Any) -> None:
     curve.set_title("reliability", **_TEXT)
 
 
-def _errors(report: Report, figure: Any) -> None:
+def _errors(report: Findings, figure: Any) -> None:
     shown = list(report.per_sample.items())[:4]
     for axis, (name, values) in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
         axis.hist(values[np.isfinite(values)], bins=30)
@@ -161,8 +162,8 @@ def _errors(report: Report, figure: Any) -> None:
 
 
 class _Kind(NamedTuple):
-    draw: Callable[[Report, Any], None]
-    needs: Callable[[Report], Any]  # true if the report holds what is drawn
+    draw: Callable[[Findings, Any], None]
+    needs: Callable[[Findings], Any]  # true if the report holds what is drawn
     inches: float  # of height; for fields, per sample
     hint: str
 
@@ -183,7 +184,7 @@ _KINDS = {
 }
 
 
-def report_figure(report: Report, kind: str | None, path: Destination) -> Figure:
+def report_figure(report: Findings, kind: str | None, path: Destination) -> Figure:
     if kind is not None and kind not in _KINDS:
         raise ValueError(f"unknown kind of plot {kind!r}; choose from {', '.join(_KINDS)}.")
     kinds = [name for name, entry in _KINDS.items() if entry.needs(report) and kind in (None, name)]
@@ -200,7 +201,7 @@ def report_figure(report: Report, kind: str | None, path: Destination) -> Figure
     return _saved(figure, path)
 
 
-def sweep_figure(sweep: Sweep, metric: str, path: Destination) -> Figure:
+def sweep_figure(sweep: list[dict[str, Any]], metric: str, path: Destination) -> Figure:
     figure = Figure((6, 4), layout="constrained")
     axis = figure.subplots()
     for solver in dict.fromkeys(row["solver"] for row in sweep):

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+Destination = str | os.PathLike[str] | None
 Table = Sequence[Sequence[Any]]  # the first row is the header
 
 
@@ -110,7 +111,7 @@ def as_json(value: Any) -> str:
     return json.dumps(finite(value), indent=2, allow_nan=False)
 
 
-def saved(text: str, path: str | os.PathLike[str] | None) -> str:
+def saved(text: str, path: Destination) -> str:
     if path is not None:
         Path(path).write_text(text, encoding="utf-8", newline="")
     return text
