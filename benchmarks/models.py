@@ -69,6 +69,7 @@ class DiT(nn.Module):
 
     def __init__(self, width=128, depth=4):
         super().__init__()
+        self.width = width
         self.embed, self.out = nn.Conv2d(2, width, 4, stride=4), nn.Linear(width, 16)
         self.position = nn.Parameter(0.02 * torch.randn(64, width))
         self.time = nn.Sequential(nn.Linear(1, width), nn.SiLU())
@@ -82,9 +83,9 @@ class DiT(nn.Module):
         time = self.time(t)[:, None]
         for modulation, qkv, mix, up, down in self.blocks:
             scale, shift, gate = modulation(time).unflatten(-1, (3, 2, -1)).movedim((-3, -2), (0, 1))
-            heads = qkv(F.layer_norm(h, h.shape[2:]) * (1 + scale[0]) + shift[0]).unflatten(-1, (3, 4, -1))
+            heads = qkv(F.layer_norm(h, [self.width]) * (1 + scale[0]) + shift[0]).unflatten(-1, (3, 4, -1))
             attended = F.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4))
             h = h + gate[0] * mix(attended.transpose(1, 2).flatten(2))
-            hidden = up(F.layer_norm(h, h.shape[2:]) * (1 + scale[1]) + shift[1])
+            hidden = up(F.layer_norm(h, [self.width]) * (1 + scale[1]) + shift[1])
             h = h + gate[1] * down(F.gelu(hidden, approximate="tanh"))
         return self.out(h).flatten(1)

@@ -15,6 +15,8 @@ from ..atomistic.traversal import own_batches
 from ..runtime.runtime import Runtime
 
 _POTENTIALS = "MACE", "ScaleShiftMACE"  # the other classes have outputs that only MACE's own loop knows
+# One for all calls, so that an epoch need not trace the model again. It holds on to the last model.
+_RUNTIME = Runtime(progress=False)
 
 
 def evaluate(
@@ -32,7 +34,7 @@ def evaluate(
     targets = ["energy"] + ["forces"] * bool(output_args["forces"]) + ["virials"] * bool(strained)
     targets += ["stress"] * bool(output_args["stress"])
     metrics = MACELoss(loss_fn=loss_fn).to(device)
-    own_batches(Runtime(progress=False), model, data_loader, device, targets, "mace", metrics.update)
+    own_batches(_RUNTIME, model, data_loader, device, targets, "mace", metrics.update)
     loss, errors = metrics.compute()
     errors["time"] = time.time() - start
     return loss, errors
