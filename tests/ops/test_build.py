@@ -60,8 +60,10 @@ def test_the_cpu_kernels_outlive_a_failing_cuda_build(tmp_path, monkeypatch):
 def test_the_gpu_tests_need_only_torch_triton_and_pytest():
     script = """
 import sys, pytest
-for name in "ase e3nn flowpde hypothesis lightning matplotlib psutil scipy scoringrules torchdiffeq xnn".split():
-    sys.modules[name] = None
+from importlib.machinery import PathFinder
+absent = "ase e3nn flowpde hypothesis lightning matplotlib psutil scipy scoringrules torchdiffeq xnn".split()
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *args: None if name in absent else find(name, *args)
 sys.exit(pytest.main(["-m", "gpu", "--collect-only", "-q"]))
 """
     listing = run(sys.executable, "-c", script, cwd=ROOT, env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})

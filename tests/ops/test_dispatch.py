@@ -1,4 +1,4 @@
-import dataclasses
+import copy
 import importlib
 import os
 import shutil
@@ -85,7 +85,10 @@ def test_the_check_before_first_use_passes(device, name):
 )
 def test_a_bad_gpu_kernel_is_replaced_with_one_warning(kernel):
     op = importlib.import_module(rk_stage.__module__)._OP
-    op, x = dataclasses.replace(op, cuda=kernel, trusted={}), torch.ones(3)
+    op = copy.copy(op)  # a new `Op` would join `OPS`
+    op.cuda = kernel
+    op.trusted = {}
+    x = torch.ones(3)
     with pytest.warns(UserWarning, match="rk_stage kernel failed on cpu") as caught:
         results = [op._on_gpu(x.device, x, [x], [2.0]).tolist() for _ in range(3)]
     assert results == [[3, 3, 3]] * 3 and len(caught) == 1
