@@ -250,10 +250,8 @@ class _Builder:
         if stage(b) == Role.WEIGHTS and is_static(shape[:-2]):
             return map_of(self._times_weights(space, self._rows(space, a), b), shape)
         if stage(a) == Role.WEIGHTS and is_static(shape[:-1]):
-            return map_of(
-                self._times_weights(space, self._rows(space, b).swapaxes(1, 2), a, transposed=True).swapaxes(1, 2),
-                shape,
-            )
+            columns = self._rows(space, b).swapaxes(1, 2)
+            return map_of(self._times_weights(space, columns, a, transposed=True).swapaxes(1, 2), shape)
         return space.dot(
             shape, self.layout(a, space)[..., None, :], self.layout(b, space).swapaxes(-1, -2)[..., None, :, :]
         )
