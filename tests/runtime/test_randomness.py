@@ -1,7 +1,6 @@
 """Loaders and models that draw random numbers, on any thread; and autocast that was wrapped around a model."""
 
 import functools
-import operator
 import random
 import threading
 import time
@@ -64,7 +63,7 @@ class Streamed(IterableDataset):
 
 @pytest.mark.parametrize(("dataset", "batch_size"), [(Indexed(), 1), (Indexed(), None), (Streamed(), 1)])
 def test_errors_stay_under_their_own_groups(dataset, batch_size):
-    collate = operator.itemgetter(0) if batch_size else None
+    collate = (lambda items: items[0]) if batch_size else None
     loader = DataLoader(dataset, batch_size, collate_fn=collate, num_workers=2, in_order=False)
     metrics = AtomisticEvaluator(Replay(), loader, ["energy"], ["mae"], groups=list("abcd"))()
     assert [metrics[f"{group}/energy_mae"] for group in "abcd"] == [0, 1, 2, 3]

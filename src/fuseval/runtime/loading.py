@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
@@ -65,9 +66,9 @@ class LoaderReader:
         if isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__:
             if loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset):
                 return self._by_index(loader, seed, limit, ranks)
-            loader = private_loader(loader, sampler=_whole(loader.sampler, ranks), **_REPEATABLE)
+            loader = _own_copy(loader, sampler=_whole(loader.sampler, ranks), **_REPEATABLE)
         elif isinstance(loader, DataLoader) and loader.num_workers:
-            loader = private_loader(loader, **_REPEATABLE)
+            loader = _own_copy(loader, **_REPEATABLE)
         count = None
         if isinstance(loader, Sized):
             with contextlib.suppress(TypeError):  # a DataLoader over a stream
@@ -85,13 +86,29 @@ class LoaderReader:
             own = self._workers[1]
         else:
             generator = torch.Generator(torch.get_default_device())  # the loader draws its workers' seed there
-            own = private_loader(loader, batch_sampler=[], generator=generator, in_order=True)
+            own = _own_copy(loader, batch_sampler=[], generator=generator, in_order=True)
             self._workers = ((loader, seed), own) if loader.persistent_workers else None
         own.batch_sampler[:] = share  # type: ignore[index]
         if loader.persistent_workers:  # they take the batches in turn
             own.batch_sampler[: loader.num_workers] = map(_FirstOfAPass, share[: loader.num_workers])  # type: ignore[index]
         own.generator.manual_seed(seed)
         return _by_number(own, range(ranks.rank, len(order), ranks.size), order), len(share)
+
+
+def _own_copy(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """Since Python 3.14 workers are not forked, and pickle can't send them a lambda or a local function."""
+    if loader.num_workers and "<" in getattr(loader.collate_fn, "__qualname__", ""):
+        attributes["collate_fn"] = _ByValue(loader.collate_fn)
+    return private_loader(loader, **attributes)
+
+
+class _ByValue(functools.partial[Any]):
+    """A function that travels to another process with its code."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return cloudpickle.loads, (cloudpickle.dumps(self.func),)
 
 
 class _FirstOfAPass:
