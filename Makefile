@@ -82,6 +82,7 @@ bench-smoke: $(READY)
 gpu-check: $(READY)
 	bash tests/gpu-check.sh $(BIN)
 
+# For each instruction set that this processor has.
 # The instrumented build goes to a folder of its own, which comes before the editable one on the path.
 sanitize: $(READY)
 	rm -rf build/sanitized
@@ -90,7 +91,7 @@ sanitize: $(READY)
 	export PYTHONPATH=build/sanitized:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
 		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0; \
 	$(BIN)/python -S -c 'import fuseval._C as c; assert "sanitized" in c.__file__' && \
-	for capability in avx512 avx2 default; do \
+	for capability in $$(grep -o -m1 -E 'avx512|avx2' /proc/cpuinfo | sort -u) default; do \
 		ATEN_CPU_CAPABILITY=$$capability $(BIN)/python -S -m pytest -q -s -m 'not triton' -k 'not (torch or billion)' \
 			tests/ops/test_fields.py tests/ops/test_atoms.py tests/compiler/test_layers.py tests/compiler/test_fusion.py || exit 1; \
 	done
