@@ -16,7 +16,7 @@ from .internals import uncompiled, without_autocast
 from .nodes import Role
 from .noise import is_noise, makes_integers, may_be_noise
 from .passes import Optimizations
-from .program import Program, Sizes
+from .program import Program, Sizes, Tensors
 from .tracing.snapshot import Snapshot
 from .tracing.trace import Trace, generalized
 from .tracing.tracer import Function, Recording, dry_run, record, same_constants, without_collections
@@ -27,8 +27,6 @@ _MOST_OBSERVED = 6  # traces behind one guess
 _WIDER = 2  # a range grows by this factor at a time, so that few batches leave it
 # A program that fails its check is built again without these, one after another.
 _RISKIEST_FIRST = "bfloat16", "winograd", "inductor", "triton", "row_fusion", "kernels"
-
-Tensors = Sequence[Tensor]
 
 
 @dataclass(eq=False)

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from .internals import TO_COPY
 from .nodes import meta_of
-from .program import StagedGraph
-
-Tensors = Sequence[Tensor]
+from .program import StagedGraph, Tensors
 
 _NOISES = 3  # a gap may be so many times the noise, up to either of the next two limits
 _MOST_TOLERANCES = 20

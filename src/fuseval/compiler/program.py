@@ -36,6 +36,7 @@ _METHODS = {
 }
 
 Sizes = list[Any]  # a value for each symbol; None for one that the running call has yet to tell
+Tensors = Sequence[Tensor]
 
 
 class Stage:

@@ -1,13 +1,12 @@
 """What is guessed about a module's tensors from their shapes. A wrong guess costs speed, and changes no value."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from ..compiler import Input, Rows, Unsupported
-
-Tensors = Sequence[Tensor]
+from ..compiler.program import Tensors
 
 # With more rows than this, a tensor holds atoms or edges rather than samples: its count keeps changing, and its work
 # is fused along the rows.

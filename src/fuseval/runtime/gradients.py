@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..compiler.internals import is_batched, is_gradient_wanted
+from ..compiler.program import Tensors
 
-Tensors = Sequence[Tensor]
 Plain = Callable[[Tensors], Tensors]  # runs under autograd, on inputs that are leaves
 
 

@@ -13,12 +13,13 @@ from torch import Tensor
 from ..compiler import Bound, CompiledCall, GuardFailure, ModelError, Optimizations, Snapshot, Unsupported
 from ..compiler.internals import has_own_gradient_rules, is_batched
 from ..compiler.passes.layouts import in_order
+from ..compiler.program import Tensors
 from ..compiler.tracing.recorder import active_recorder, traced
 from ..compiler.tracing.schemas import schema_of
 from ..compiler.tracing.tracer import Function, Recording
 from .arguments import device_of, grown, has_narrow_rows, inputs_of, pieces_of
 from .cache import Entry
-from .gradients import Differentiable, Plain, Tensors, attached
+from .gradients import Differentiable, Plain, attached
 from .graphs import Graphs
 from .nests import Builder, Flattener, Spec
 from .plan import ATTACHMENT_SECONDS, FEW_CALLS, LOOK_SECONDS_PER_STEP, RECOMPUTATION, first_not_slower

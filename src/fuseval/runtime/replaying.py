@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ..compiler import Bound, CompiledCall
-from ..compiler.call import Tensors
 from ..compiler.internals import without_autocast
-from ..compiler.program import Program, Sizes
+from ..compiler.program import Program, Sizes, Tensors
 from .graphs import MOST_GRAPHS, SMALL_TENSOR_BYTES, Graphs, afresh, mean_tensor_bytes, why_no_graphs
 
 _CALLS_BEFORE_A_CAPTURE = 3  # of one shape. A capture costs about as many

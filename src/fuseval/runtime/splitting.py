@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import Bound, CompiledCall, Role
-from ..compiler.call import Tensors
-from ..compiler.program import Sizes
+from ..compiler.program import Sizes, Tensors
 from ..ops.dispatch import cpu_kernels
 from .plan import LEAST_SPLIT_BYTES, chunk_cost
 
