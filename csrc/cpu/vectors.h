@@ -13,6 +13,8 @@
 #include "common/array.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+// For a loop that takes its body as a lambda. Left to itself, GCC calls a long one, and loads its constants each time.
+#define HOT_LOOP __attribute__((noinline, flatten))
 
 namespace fuseval::cpu {
 
@@ -104,6 +106,21 @@ template <class V>
 ALWAYS_INLINE Lane<V> total(V v) { return fold(v, [](auto a, auto b) { return a + b; }); }
 template <class V>
 ALWAYS_INLINE Lane<V> highest(V v) { return fold(v, [](auto a, auto b) { return a > b ? a : b; }); }
+
+// The larger and the smaller of x and a limit. NaN stays NaN. GCC makes two instructions of `?:` with a constant.
+#if defined(__AVX512F__)
+inline Floats at_least(Floats x, float limit) { return _mm512_maskz_max_ps(0xffff, limit - Floats{}, x); }
+inline Floats at_most(Floats x, float limit) { return _mm512_maskz_min_ps(0xffff, limit - Floats{}, x); }
+#elif defined(__AVX2__)
+inline Floats at_least(Floats x, float limit) { return _mm256_max_ps(limit - Floats{}, x); }
+inline Floats at_most(Floats x, float limit) { return _mm256_min_ps(limit - Floats{}, x); }
+#else
+inline Floats at_least(Floats x, float limit) { return x < limit ? limit - Floats{} : x; }
+inline Floats at_most(Floats x, float limit) { return x > limit ? limit - Floats{} : x; }
+#endif
+
+inline Floats magnitude(Floats x) { return bit_cast<Floats>(bit_cast<Vector<int>>(x) & 0x7fffffff); }
+using fuseval::magnitude;
 
 template <class V>
 inline V square_root(V v) {

@@ -79,13 +79,22 @@ def test_a_formula(name, kernel):
     torch.testing.assert_close(call(inputs)["y"].double(), expected, rtol=1e-6, atol=allowed)
 
 
-@pytest.mark.parametrize("function", [torch.sin, torch.cos, torch.exp, torch.log, lambda x: x**x])
+@pytest.mark.parametrize(
+    "function", [torch.sin, torch.cos, torch.exp, torch.log, lambda x: x**x, torch.sigmoid, F.silu, torch.tanh]
+)
 def test_primitives_far_from_zero_and_on_special_values(function):
     special = [0, -0.0, 1e-40, -1, 1023.9, 1e6, -1e30, 88.7, -80, torch.inf, -torch.inf, torch.nan]
     x = torch.cat([torch.tensor(special), torch.logspace(-30, 1, 100)]).view(-1, 16)
     call, names = compiled(lambda x: {"y": -function(x)}, [torch.rand_like(x)], kernels=True)
     assert names == ["pointwise"]
     torch.testing.assert_close(call([x])["y"], -function(x.double()).float(), rtol=3e-6, atol=1e-37, equal_nan=True)
+
+
+@pytest.mark.parametrize("function", [torch.sigmoid, F.silu, torch.tanh])
+def test_the_logistic_functions_to_a_few_ulps(function):
+    x = torch.linspace(-20, 20, 1 << 16).view(-1, 16)
+    call = compiled(lambda x: {"y": -function(x)}, [torch.rand_like(x)], kernels=True)[0]
+    torch.testing.assert_close(call([x])["y"].double(), -function(x.double()), rtol=4 * torch.finfo().eps, atol=0)
 
 
 def test_lerp_gives_its_ends_exactly() -> None:

@@ -12,7 +12,7 @@ constexpr Index vectors = block / lanes<float>;
 // The softmax of a block of queries over the keys so far.
 struct Softmax {
   Floats top[vectors], sum[vectors] = {};
-  Floats decay[vectors];  // by which the last run has lowered the weights of the earlier ones
+  Floats lowered[vectors];  // by which the last run has lowered the weights of the earlier ones
 
   Softmax() { std::fill_n(top, vectors, Floats{} + std::numeric_limits<float>::lowest()); }
 
@@ -22,11 +22,11 @@ struct Softmax {
     for (Index j = 0; j < keys; j += 2)
       most = larger(larger(load(scores + j * block), load(scores + std::min(j + 1, keys - 1) * block)), most);
     for (float* at = scores; at < scores + keys * block; at += block) {
-      const Floats weight = power_of_two((load(at) - most) * factor);
+      const Floats weight = decay(load(at) - most, factor);
       store(at, weight), total += weight;
     }
-    decay[v] = power_of_two((std::exchange(top[v], most) - most) * factor);
-    sum[v] = sum[v] * decay[v] + total;
+    lowered[v] = decay(std::exchange(top[v], most) - most, factor);
+    sum[v] = sum[v] * lowered[v] + total;
   }
 };
 
@@ -66,7 +66,7 @@ void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 4
       multiply<float>(key ? some : all, block, transposed(2, key), weights, nullptr, value_width, m, columns);
       for (Index v = 0; key && v < used; ++v)
         for (Index at = v * lanes<float>; at < value_width * block; at += block)
-          store(all + at, load(all + at) * softmax.decay[v] + load(some + at));
+          store(all + at, load(all + at) * softmax.lowered[v] + load(some + at));
     }
 
     for (Index v = 0; v < used; ++v) {

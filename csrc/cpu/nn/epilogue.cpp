@@ -41,8 +41,8 @@ struct Operand {
 };
 
 template <class Function, std::size_t... I>
-ALWAYS_INLINE void map(Register to, const Register* all, const Index* inputs, Index rows, Index channels,
-                       Function function, std::index_sequence<I...>) {
+HOT_LOOP void map(Register to, const Register* all, const Index* inputs, Index rows, Index channels,
+                  Function function, std::index_sequence<I...>) {
   const Register from[] = {all[inputs[I]]...};
   if (to.step && to.pitch == channels && ((from[I].pitch == channels * from[I].step) && ...)) {
     channels *= rows;
@@ -50,6 +50,7 @@ ALWAYS_INLINE void map(Register to, const Register* all, const Index* inputs, In
   }
   const Index whole = channels / width * width, rest = channels - whole;
   for (Index r = 0; r < rows; ++r) {
+#pragma GCC unroll 2
     for (Index c = 0; c < whole; c += width) store(to.at(r, c), function(load(from[I].at(r, c))...));
     if (rest) store(to.at(r, whole), function(load(from[I].at(r, whole), rest)...), rest);
   }

@@ -51,14 +51,20 @@ ALWAYS_INLINE V exponential(V x) {
   return x < least ? zero : polynomial(r, taylor) * power;
 }
 
-// 2ˣ for x ≤ 0, in two thirds of the time. The polynomial is the minimax one, to 9e-8.
-ALWAYS_INLINE Floats power_of_two(Floats x) {
+// 2 to the power of `factor` times x, in half the time. It is 0 for an exponent of -127 and ∞ for one of 128, and the
+// exponent must not pass these. The polynomial is the minimax one, to 9e-8.
+ALWAYS_INLINE Floats power_of_two(Floats x, float factor) {
   using F = Format<float>;
   constexpr std::array<float, 6> minimax = {1, 0.693146978, 0.24022242, 0.0555073376, 0.009671518, 0.00132647425};
-  constexpr float shifter = (3 << (F::fraction_bits - 1)) + F::bias, least = 2 - F::bias;
-  const Floats rounded = x + shifter;
+  constexpr float shifter = (3 << (F::fraction_bits - 1)) + F::bias;
+  const Floats rounded = x * factor + shifter;
   const Floats power = bit_cast<Floats>(bit_cast<F::Bits>(rounded) << F::fraction_bits);
-  return x < least ? Floats{} : polynomial(x - (rounded - shifter), minimax) * power;
+  return polynomial(x * factor - (rounded - shifter), minimax) * power;
+}
+
+// The same for any x ≤ 0 and a positive factor.
+ALWAYS_INLINE Floats decay(Floats x, float factor = 1) {
+  return power_of_two(at_least(x, -Format<float>::bias / factor), factor);
 }
 
 // log u = n ln 2 + log m with u = 2ⁿ m, m near 1, and log m = 2 atanh((m - 1) / (m + 1)).

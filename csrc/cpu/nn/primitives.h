@@ -47,14 +47,19 @@ ALWAYS_INLINE V power(V x, V y) {
   return exponential(y * logarithm(x, x - 1));
 }
 
-template <class V>
-ALWAYS_INLINE V over_logistic(V x, V z) { return x / (1 + exponential(-z)); }
+// x / (1 + e⁻ᶻ)
+ALWAYS_INLINE Floats over_logistic(Floats x, Floats z) {
+  constexpr float overflows = -128 * M_LN2, vanishes = 64;
+  return x / (1 + power_of_two(at_most(at_least(z, overflows), vanishes), -M_LOG2E));
+}
+
+ALWAYS_INLINE Doubles over_logistic(Doubles x, Doubles z) { return x / (1 + exponential(-z)); }
 
 // log₂ of the tail is a polynomial, fitted for the least error in x Φ(x), 2e-8. It keeps falling beyond the fit.
 ALWAYS_INLINE Floats normal_cdf(Floats x) {
   constexpr std::array<float, 9> minimax = {-1, -1.15110604, -0.459198281, -0.0525336139, 0.0071268662,
                                             -1.91704335e-4, -1.61293516e-4, 3.37377512e-5, -2.33494377e-6};
-  const Floats tail = power_of_two(polynomial(magnitude(x), minimax));
+  const Floats tail = decay(polynomial(magnitude(x), minimax));
   return x > 0 ? 1 - tail : tail;
 }
 
@@ -63,7 +68,7 @@ inline Doubles normal_cdf(Doubles x) { return each_lane([](double v) { return st
 // The Taylor series takes over where the exponential's form would cancel.
 ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) {
   constexpr std::array<float, 6> taylor = {1, -1. / 3, 2. / 15, -17. / 315, 62. / 2835, -1382. / 155925};
-  const Floats far = 1 - 2 / (1 + exponential(2 * magnitude(x)));
+  const Floats y = decay(-magnitude(x), 2 * M_LOG2E), far = (1 - y) / (1 + y);
   return magnitude(x) < 0.4f ? x * polynomial(x * x, taylor) : x < 0 ? -far : far;
 }
 

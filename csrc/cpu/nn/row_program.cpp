@@ -28,7 +28,7 @@ struct Header {
 using Operand = const std::int32_t*;
 
 template <class T, class Function, std::size_t... Input>
-void map(Register<T>* registers, Operand at, Index count, Function function, std::index_sequence<Input...>) {
+HOT_LOOP void map(Register<T>* registers, Operand at, Index count, Function function, std::index_sequence<Input...>) {
   for (Index i = 0; i < count; ++i, at += 1 + sizeof...(Input)) {
     Register<T> result;
     for (int h = 0; h < halves; ++h) result.half[h] = function(registers[at[1 + Input]].half[h]...);
