@@ -35,7 +35,8 @@ _ANNOTATIONS = TypeVar, TypeAliasType, types.UnionType
 _IMMUTABLE = Number, np.generic, bytes, range, slice, frozenset, enum.Enum, logging.Logger, torch.memory_format
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
 _PLAIN_HOLDERS = UserDict, UserList, threading.local, Distribution  # libraries' classes that only hold their attributes
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fuseval"}  # their own state is not the model's
+# Their own state is not the model's. The compilers and the algebra would take seconds to walk through.
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fuseval", "triton", "warp", "numba", "sympy", "mpmath"}
 _CALLED_UNNAMED = "forward", "__call__", "__getattr__", "__getitem__", "__setitem__", "__next__", "__enter__"
 
 
@@ -69,7 +70,7 @@ class _Entries:
 
 
 class _Attributes(_Entries):
-    """Slots, or what a TorchScript module holds. C++ makes a number anew each time, so an equal one is reused."""
+    """What a TorchScript module holds. C++ makes a number anew each time, so an equal one is reused."""
 
     def __init__(self, owner: Any, names: list[str]) -> None:
         super().__init__(owner, names)
@@ -79,6 +80,24 @@ class _Attributes(_Entries):
         for name, old in zip(self.names, self.numbers, strict=True):
             new = getattr(self.owner, name, ABSENT)
             yield old if _are_equal_scalars(old, new) else new
+
+
+class _Slots(_Entries):
+    """Reached through their descriptors, since a subclass may hide one behind a property, or forbid assignments."""
+
+    def __init__(self, owner: Any) -> None:
+        self.slots = _slots_of(type(owner))
+        super().__init__(owner, list(self.slots))
+
+    def __iter__(self) -> Iterator[Any]:
+        for slot in self.slots.values():
+            try:
+                yield slot.__get__(self.owner)
+            except AttributeError:
+                yield ABSENT
+
+    def set(self, name: str, value: Any) -> None:
+        self.slots[name].__set__(self.owner, value)
 
 
 def _are_equal_scalars(a: Any, b: Any) -> bool:
@@ -158,9 +177,9 @@ class Snapshot:
         if hasattr(thing, "__dict__"):
             self._hold(name, vars(thing))
             self._offer(vars(thing))
-        if slots := _slots_of(type(thing)):
-            self._hold(name, _Attributes(thing, slots))
-            self._offer(dict(zip(slots, self._live[-1], strict=True)))
+        if slots := _Slots(thing):
+            self._hold(name, slots)
+            self._offer(dict(zip(slots.names, slots, strict=True)))
         self._queue.append((name, type(thing)))
 
     def _follow(self, name: str, items: Any) -> None:
@@ -310,7 +329,8 @@ class Snapshot:
 def _is_constant(thing: Any) -> bool:
     """Or a library's function or descriptor. An enum of an extension is no `Enum`, but has its members."""
     kind = type(thing)
-    known = isinstance(thing, (*_IMMUTABLE, *_ANNOTATIONS))
+    is_formula = any(base.__module__ == "sympy.core.basic" for base in kind.__mro__)
+    known = kind is object or is_formula or isinstance(thing, (*_IMMUTABLE, *_ANNOTATIONS))
     return known or callable(thing) or hasattr(kind, "__get__") or hasattr(kind, "__members__")
 
 
@@ -336,9 +356,9 @@ def _each(function: types.FunctionType) -> list[list[str]]:
     return [[name] for name in function.__code__.co_freevars]
 
 
-def _slots_of(kind: type) -> list[str]:
-    members = [item for base in kind.__mro__ for item in vars(base).items()]
-    return [name for name, member in members if inspect.ismemberdescriptor(member) and not name.startswith("__")]
+def _slots_of(kind: type) -> dict[str, Any]:
+    members = [item for base in reversed(kind.__mro__) if "__slots__" in vars(base) for item in vars(base).items()]
+    return {name: slot for name, slot in members if inspect.ismemberdescriptor(slot) and not name.startswith("__")}
 
 
 def _is_written_in_python(kind: type) -> bool:

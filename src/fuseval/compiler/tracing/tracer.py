@@ -178,9 +178,11 @@ def _is_scratch(change: Change, read: set[int]) -> bool:
     """Whether tensors were replaced by ones that the call made, without its having looked at the old ones."""
     old, old_nest = tree_flatten(change.old)
     new, new_nest = tree_flatten(change.new)
-    made = all(map(is_writable, new))
-    unread = all(isinstance(value, Tensor) and id(value) not in read for value in old)
-    return bool(old) and old_nest == new_nest and made and unread
+    if old_nest != new_nest:
+        return False
+    replaced = [(before, after) for before, after in zip(old, new, strict=True) if before is not after]
+    unread = all(isinstance(before, Tensor) and id(before) not in read for before, _ in replaced)
+    return bool(replaced) and unread and all(is_writable(after) for _, after in replaced)
 
 
 @contextlib.contextmanager
