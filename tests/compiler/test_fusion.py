@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import compiled
 
+from fuseval.compiler.fusion.registers import Space
+
 EDGES, ATOMS = 139, 131
 WEIGHT, SPARSE, BIAS = torch.randn(20, 37), torch.randn(20, 37) * (torch.rand(20, 37) < 0.05), torch.randn(20)
 WIDE = torch.randn(20, 1100) * (torch.rand(20, 1100) < 0.2)  # more than one panel
@@ -141,6 +143,39 @@ def test_the_elementary_functions_to_a_few_ulps(function, dtype):
     x = torch.cat([torch.tensor(special, dtype=dtype), *ranges]).view(EDGES, 20)
     got, expected = both(function, x)[0]["y"], function(x.double()).to(dtype)
     torch.testing.assert_close(got, expected, rtol=3 * info.eps, atol=5 * info.tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("order", ["ije", "eij", "iej", "i", "iee"])
+def test_rows_are_multiplied_before_a_gather_and_after_a_scatter(order, dtype, monkeypatch):
+    layers = [torch.nn.Linear(32 * len(order), 40, bias=bias, dtype=dtype).requires_grad_(False) for bias in (0, 1)]
+
+    def network(h, source, target, e):
+        pieces = {"i": h[source], "j": h.index_select(0, target), "e": e * h[target, :1]}
+        x = torch.cat([pieces[name] for name in order], 1)
+        return torch.zeros(len(h), 40, dtype=dtype).index_add(0, target, layers[0](x) * layers[1](x).sigmoid())
+
+    products = []  # the space and the depth of each
+    product = Space.product
+    monkeypatch.setattr(
+        Space, "product", lambda *args: products.append((args[0].symbol, args[1].shape[2])) or product(*args)
+    )
+    h, e = (torch.randn(rows, 32, dtype=dtype) for rows in (ATOMS, EDGES))
+    got, expected = both(network, h, *torch.randint(ATOMS, (2, EDGES)), e)
+    torch.testing.assert_close(got, expected, rtol=300 * torch.finfo(dtype).eps, atol=300 * torch.finfo(dtype).eps)
+    on_edges = [depth for symbol, depth in products if symbol == 1]
+    assert sum(on_edges) == (2 * 32 + 80) * order.count("e")
+
+
+def test_scatters_that_are_added_up_share_a_program():
+    def network(h, source, target):
+        first = torch.zeros_like(h).index_add(0, target, h[source].sin()) + h
+        return {"y": first + torch.zeros_like(h).index_add(0, source, h[target].cos())}
+
+    inputs = [torch.randn(ATOMS, 20), *torch.randint(ATOMS, (2, EDGES))]
+    replay, names = fused(network, inputs)
+    torch.testing.assert_close(replay(inputs), network(*inputs))
+    assert names.count("row_program") == 2  # one on the edges, and one on the atoms
 
 
 def test_an_index_out_of_range_raises():

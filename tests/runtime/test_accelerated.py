@@ -13,6 +13,7 @@ from toys import Net, Springs, molecules
 
 from fuseval import accelerated
 from fuseval.compiler import CompiledCall, Variant
+from fuseval.compiler.program import Program
 from fuseval.compiler.tracing.recorder import traced
 from fuseval.runtime.explanation import Scope
 
@@ -163,6 +164,55 @@ def test_dynamics_keep_the_forces_compiled():
         for number, batch in enumerate(batches):
             close(forces(model, batch, create_graph=number % 2 == 0), forces(twin, batch))
     assert not plain_calls and "row_fusion" in block.explain().optimizations
+
+
+class Layer(nn.Module):
+    """Messages along edges, with the number of atoms as an argument."""
+
+    def __init__(self):
+        super().__init__()
+        self.message = nn.Sequential(nn.Linear(40, 16), nn.SiLU(), nn.Linear(16, 8))
+
+    def forward(self, h, e, edges, count):
+        messages = self.message(torch.cat([h[edges[0]], e], 1))
+        return h.new_zeros(count, 8).index_add(0, edges[1], messages), messages.exp()
+
+
+def graph(atoms):
+    h = torch.randn(atoms, 32, requires_grad=True)
+    return h, torch.randn(3 * atoms + 1, 8, requires_grad=True), torch.randint(atoms, (2, 3 * atoms + 1)), atoms
+
+
+def test_a_backward_pass_goes_on_where_the_forward_pass_stopped(counted):
+    def gradients(model, h, e, edges, count):
+        inputs = h * 1, e * 1
+        first = model(*inputs, edges, count)
+        second = model(h.sin(), first[1] * 1, edges, count)
+        energy = (first[0] * second[0]).sum() + second[1].sum()
+        if model is layer:  # the caller's tensors are its own
+            for tensor in (*inputs, first[1]):
+                tensor.detach().zero_()
+        return [torch.autograd.grad(energy * factor, [h, e], retain_graph=True) for factor in (1, -2)]
+
+    layer = Layer()
+    twin = copy.deepcopy(layer)
+    with accelerated(layer) as block:
+        gradients(layer, *graph(300))
+        built = counted(Variant, "_analysed")
+        started = counted(Program, "until_the_pause")
+        for atoms in (310, 400):
+            inputs = graph(atoms)
+            torch.testing.assert_close(gradients(layer, *inputs), gradients(twin, *inputs), rtol=1e-4, atol=1e-4)
+    assert compiled_modules(block) == ["Layer"] and len(started) == 4 and not built
+
+
+def test_a_backward_pass_that_asks_for_something_else():
+    layer = Layer()
+    twin = copy.deepcopy(layer)
+    with accelerated(layer):
+        for output, wanted in [(0, 0), (0, 0), (1, 0), (1, 1), (0, 1), (0, 0)]:
+            inputs = graph(300)
+            close(*(torch.autograd.grad(m(*inputs)[output].square().sum(), inputs[wanted]) for m in (layer, twin)))
 
 
 @pytest.mark.parametrize("order", [1, 2, 3])

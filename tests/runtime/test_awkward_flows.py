@@ -4,6 +4,7 @@ import functools
 import random
 from types import SimpleNamespace
 from typing import ClassVar
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 from toys import Net, fields, scope, used
 
 from fuseval import FlowEvaluator, VelocityField
+from fuseval.flow.sampling import Sampling
 
 
 class Awkward(Net):
@@ -68,6 +70,11 @@ def scratching(m, v, x, c, t):
     return m.cache + x
 
 
+def noting_features(m, v, x, c, t):
+    m.cache = {"hidden": v.tanh(), "state": None}
+    return v + x
+
+
 def lending_an_attribute(m, v, x, c, t):
     m.cache = v
     v, m.cache = v.cos() * float(t[0]) + m.cache, None
@@ -118,6 +125,19 @@ class Clock:
     def tick(self):
         self.hands.inner.ticks += 1
         return self.hands.inner.ticks
+
+
+class Number:
+    __slots__ = ("value",)
+
+
+class Constant(Number):
+    """As mpmath's π, which makes its value anew each time."""
+
+    value = property(lambda self: [0.5])
+
+
+CONSTANT = Constant()
 
 
 @functools.cache
@@ -193,6 +213,8 @@ ZOO = {
     "profiled": (torch.profiler.record_function("block")(lambda m, v, x, c, t: v.sin()), EVERYTHING),
     "first-use cache": (caching_the_first_batch, EVERYTHING),
     "scratch attribute": (scratching, EVERYTHING),
+    "scratch dict with a gap": (noting_features, EVERYTHING),
+    "slot behind a property": (lambda m, v, x, c, t: v * CONSTANT.value[0], EVERYTHING),
     "writes to t": (lambda m, v, x, c, t: v + t.mul_(3) + t, EVERYTHING),
     "writes through a view": (writing_through_a_view, EVERYTHING),
     "scalar time": (lambda m, v, x, c, t: v + t[:1].expand_as(v).sin(), EVERYTHING),
@@ -293,6 +315,21 @@ def test_agreement_at_initialisation_proves_nothing(every_optimization):
     for evaluator in evaluators:
         evaluator.objective.model.total += 1
     same(*evaluators)
+
+
+@pytest.mark.parametrize("first_gain", [1, 3])
+def test_one_plain_step_sets_a_model_up(every_optimization, first_gain):
+    def setting_up(m, v, x, c, t):
+        gain = first_gain if m.cache is None else 1
+        m.cache = torch.ones(8) if m.cache is None else m.cache
+        return gain * m.cache * v
+
+    tuned, plain = twins(lambda: Awkward(setting_up, True))
+    with mock.patch.object(Sampling, "_time", autospec=True, side_effect=Sampling._time) as times:
+        first = tuned()
+    assert first == pytest.approx(plain(), rel=2e-6) and outcome(tuned) == EVERYTHING
+    reached_the_end = any(call.args[2] == 3 for call in times.call_args_list)
+    assert reached_the_end == (first != tuned()) == (first_gain != 1)
 
 
 def test_a_recording_hook_sees_exactly_the_plain_calls(every_optimization):

@@ -14,7 +14,7 @@ from ..compiler.internals import unwrap
 from ..compiler.program import Sizes
 from ..compiler.tracing.tracer import Function
 from ..runtime.evaluator import placement
-from ..runtime.workload import Outputs
+from ..runtime.workload import Outputs, Watch
 from .batches import OURS, fields_of, rebuilt
 from .conventions import CONVENTIONS, TARGETS
 from .padding import can_pad, padded, unpadded
@@ -60,7 +60,7 @@ class Prediction:
     def is_sealed(self, structures: Structures) -> bool:
         return any(structures.convention.call is row.call for row in CONVENTIONS.values())
 
-    def plain(self, structures: Structures) -> Outputs:
+    def plain(self, structures: Structures, watch: Watch | None = None) -> Outputs:
         # Models write into their batch, so each call gets its own; the labels are read from the original.
         fields = structures.fields
         call = structures.convention.call

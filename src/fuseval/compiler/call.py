@@ -88,8 +88,8 @@ class CompiledCall:
         self.looks = 0  # that have bound a program
         self._timed = any(given.role == Role.TIME for given in inputs)
 
-    def __call__(self, *tensors: Tensor) -> tuple[Tensors, Bound]:
-        """The function's tensors, and what gave them. Inputs that take a new path are traced."""
+    def __call__(self, *tensors: Tensor) -> tuple[Any, Bound]:
+        """What `execute` gives, and the program that ran. Inputs that take a new path are traced."""
         for bound, sizes in self._fitting(tensors):
             with contextlib.suppress(GuardFailure):
                 outputs = self.execute(bound, tensors, sizes)
@@ -98,8 +98,8 @@ class CompiledCall:
         bound = self.look(tensors)
         return self.execute(bound, tensors, bound.variant.sizes_of(_shapes(tensors)) or []), bound
 
-    def execute(self, bound: Bound, tensors: Tensors, sizes: Sizes) -> Tensors:
-        """How a call runs its program. A subclass may share the rows out."""
+    def execute(self, bound: Bound, tensors: Tensors, sizes: Sizes) -> Any:
+        """The function's tensors. A subclass may share the rows out, or stop at a pause."""
         return self.run(bound.program, tensors, sizes)
 
     def run(self, program: Program, tensors: Tensors, sizes: Sizes) -> Tensors:

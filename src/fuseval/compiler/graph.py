@@ -15,9 +15,10 @@ from .families import family_of
 from .internals import aten
 from .nodes import Role, is_tensor, meta_of, remove_dead_nodes
 from .normal_forms import INDEX_SELECT, NORMAL_FORMS, rows_where
+from .pausing import stand_ins
 from .sizes import Inexact, Size
 from .tracing.schemas import schema_of, written_tensors
-from .tracing.trace import INPUT, OUTPUT, WEIGHT, Step, Symbol, TensorMeta, Trace, Value, located
+from .tracing.trace import INPUT, OUTPUT, PAUSE, WEIGHT, Step, Symbol, TensorMeta, Trace, Value, located
 from .views import INVERSES, SCATTERS, View, normal_views, strided_views
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
@@ -55,6 +56,10 @@ def build_graph(trace: Trace, roles: Sequence[Role], lifted: Collection[int] = (
             builder.define(builder.emit.placeholder(f"input_{number}", roles[number], results[0]), results[0])
         elif step.op is WEIGHT:
             builder.define(builder.emit.placeholder(f"weight_{number}", Role.WEIGHTS, results[0]), results[0])
+        elif step.op is PAUSE:
+            answers = builder.emit.effect(stand_ins, builder.resolve(args))
+            for position, meta in enumerate(results):
+                builder.define(builder.emit.item(answers, position, meta), meta)
         elif step.op is OUTPUT:
             builder.emit.graph.output(builder.resolve(args)).meta["role"] = Role.STATE.value
         else:

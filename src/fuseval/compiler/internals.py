@@ -139,8 +139,9 @@ def is_transformed() -> bool:
     )
 
 
-def in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def backward_pass() -> int:
+    """The number of the one that is running on this thread; -1 if none is."""
+    return torch._C._current_graph_task_id()
 
 
 def is_gradient_wanted(node: Any) -> bool:

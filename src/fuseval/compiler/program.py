@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -16,6 +16,7 @@ from .internals import aten, direct_call
 from .nodes import Role, allocates, is_tensor, meta_of, name_of, shape_of, stage
 from .passes import Optimizations
 from .passes.hoisting import STEP
+from .pausing import stand_ins
 from .sizes import Size, evaluate, is_static
 from .tracing.tracer import Recording
 from .triton import SIZE, START
@@ -39,6 +40,13 @@ Sizes = list[Any]  # a value for each symbol; None for one that the running call
 Tensors = Sequence[Tensor]
 
 
+class Paused(NamedTuple):
+    """A run that has reached its pause. It may still read its inputs and its `tensors`."""
+
+    tensors: Tensors
+    resume: Callable[[Tensors], Tensors]  # from the answers to the call's results, any number of times
+
+
 class Stage:
     """The nodes of one role, as `function(sizes, *sources)`."""
 
@@ -52,9 +60,11 @@ class Stage:
         if inductor:
             self.function = torch.compile(self.function, options={"freezing": False})
 
+    def run(self, values: dict[fx.Node, Any], sizes: Sizes) -> Sequence[Any]:
+        return self.function(sizes, *map(values.__getitem__, self.sources))
+
     def extend(self, values: dict[fx.Node, Any], sizes: Sizes) -> dict[fx.Node, Any]:
-        results = self.function(sizes, *map(values.__getitem__, self.sources))
-        return values | dict(zip(self.results, results, strict=True))
+        return values | dict(zip(self.results, self.run(values, sizes), strict=True))
 
 
 def _generated(
@@ -112,6 +122,15 @@ class StagedGraph:
         self.uses_host = any(_is_on_the_host(node) for node in (*self.inputs, *calls) if node.users)
         self.pools_rows = any(map(_pools_rows, calls))
 
+    @functools.cached_property
+    def halves(self) -> tuple[Stage, fx.Node, Stage]:
+        """The step before its pause, that node, and the step after it."""
+        nodes = self.step_nodes
+        at = next(at for at, node in enumerate(nodes) if node.target is stand_ins)
+        after = Stage(nodes[at + 1 :], self.stages[Role.STATE].results)
+        needed = {*after.sources, *nodes[at].all_input_nodes}
+        return Stage(nodes[:at], [node for node in nodes[:at] if node in needed]), nodes[at], after
+
     def tensor_bytes(self, role: Role, sizes: Sequence[int]) -> list[int]:
         """The size of each tensor that a stage makes, views aside."""
         nodes = [node for node in self.stages[role].nodes if is_tensor(node) and name_of(node) not in _VIEWS]
@@ -120,7 +139,7 @@ class StagedGraph:
     def saved_rows(self, sizes: Sequence[int]) -> list[tuple[int, int]]:
         """For each size that row programs run over: the rows, and the bytes that the programs pass on for each."""
         saved: list[Any] = [node.args for node in self.step_nodes if node.target is saved_registers]
-        return [(evaluate(rows, sizes), slots * dtype.itemsize) for _, rows, slots, dtype in saved]
+        return [(evaluate(rows, sizes), slots * dtype.itemsize) for rows, slots, dtype in saved]
 
 
 def _is_on_the_host(node: fx.Node) -> bool:
@@ -165,9 +184,17 @@ class Program:
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Sizes) -> Sequence[Tensor]:
         """For a call with no time. It fills in the `sizes` that depend on values."""
+        return self._step.run(self._context(inputs, sizes), sizes)
+
+    def _context(self, inputs: Tensors, sizes: Sizes) -> dict[fx.Node, Any]:
         values = self._weights | dict(zip(self.graph.inputs, inputs, strict=True))
-        values = self.graph.stages[Role.CONTEXT].extend(values, sizes)
-        return self._step.function(sizes, *map(values.__getitem__, self._step.sources))
+        return self.graph.stages[Role.CONTEXT].extend(values, sizes)
+
+    def until_the_pause(self, inputs: Tensors, sizes: Sizes) -> Paused:
+        before, pause, after = self.graph.halves
+        values = before.extend(self._context(inputs, sizes), sizes)
+        handed: Any = pause.args[0]
+        return Paused([values[node] for node in handed], lambda answers: after.run(values | {pause: answers}, sizes))
 
     def tolerance(self, of_the_trace: float) -> float:
         """How far it may be from the call that was traced."""

@@ -16,7 +16,7 @@ from ..fields.functions import by_default
 from ..fields.scorer import Scorer
 from ..fields.workload import RowWorkload
 from ..runtime.evaluator import placement
-from ..runtime.workload import Outputs
+from ..runtime.workload import Outputs, Watch
 
 
 class Prediction(RowWorkload):
@@ -54,7 +54,7 @@ class Prediction(RowWorkload):
     def roots(self, like: Draws) -> Sequence[Any]:
         return [self.model] if self.call is None else [self.model, self.call]
 
-    def plain(self, draws: Draws) -> Outputs:
+    def plain(self, draws: Draws, watch: Watch | None = None) -> Outputs:
         # The model may return the same buffer next time.
         return {name: value.detach().clone() for name, value in self._predict(draws.condition).items()}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..compiler import Bound, Input
 from ..compiler.program import Sizes
 from ..compiler.tracing.tracer import Function
-from ..runtime.workload import Outputs
+from ..runtime.workload import Outputs, Watch
 from .draws import Draws
 from .scorer import Scorer
 from .sensitivity import is_sensitive
@@ -50,7 +50,7 @@ class RowWorkload:
     def roots(self, like: Draws) -> Sequence[Any]:
         raise NotImplementedError
 
-    def plain(self, draws: Draws) -> Outputs:
+    def plain(self, draws: Draws, watch: Watch | None = None) -> Outputs:
         raise NotImplementedError
 
     def function(self, like: Draws) -> tuple[Function, Sequence[Input]]:

@@ -20,7 +20,7 @@ from ..fields.stock import stock_network
 from ..fields.workload import RowWorkload
 from ..runtime.evaluator import placement
 from ..runtime.isolation import isolated_eval
-from ..runtime.workload import Outputs
+from ..runtime.workload import Outputs, Watch
 from .solvers import TABLES, integrate, schedule
 from .velocity import VelocityField, checked
 
@@ -119,14 +119,17 @@ class Sampling(RowWorkload):
     def roots(self, like: Draws) -> Sequence[Any]:
         return [self.network]
 
-    def plain(self, draws: Draws) -> Outputs:
+    def plain(self, draws: Draws, watch: Watch | None = None) -> Outputs:
         condition = draws.condition
+
+        def velocity(x: Tensor, step: int) -> Tensor:
+            slope = self._velocity(x, condition, self._time(x, step))
+            if watch and not step:
+                watch([x, self._time(x, step), *draws.tensors()[1:]], [slope])
+            return slope
+
         if self.own_loop:
-            return {
-                "x": integrate(
-                    lambda x, step: self._velocity(x, condition, self._time(x, step)), draws.x, self.schedule
-                )
-            }
+            return {"x": integrate(velocity, draws.x, self.schedule)}
         result = self.sample(condition=condition, x_init=draws.x)
         if not isinstance(result, Tensor) or result.numel() != draws.x.numel():
             got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"

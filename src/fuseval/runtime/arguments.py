@@ -22,17 +22,21 @@ def _row_axis(tensor: Tensor) -> int:
     return int(tensor.dim() == 2 and len(tensor) <= _SHORT_AXIS and tensor.dtype in (torch.int64, torch.int32))
 
 
-def _rows(tensor: Tensor) -> int:
+def row_count(tensor: Tensor) -> int:
     return tensor.shape[_row_axis(tensor)] if tensor.dim() else 0
 
 
-def _is_graph(tensors: Tensors) -> bool:
+def has_many_rows(tensor: Tensor) -> bool:
+    return row_count(tensor) > _MANY_ROWS
+
+
+def is_graph(tensors: Tensors) -> bool:
     """Whether they hold atoms and edges, or lists of neighbours, rather than samples."""
-    return any(_row_axis(tensor) or (_rows(tensor) > _MANY_ROWS and tensor.dim() <= 3) for tensor in tensors)
+    return any(_row_axis(tensor) or (has_many_rows(tensor) and tensor.dim() <= 3) for tensor in tensors)
 
 
 def has_narrow_rows(tensors: Tensors) -> bool:
-    return _is_graph(tensors) and all(tensor.numel() <= _NARROW * max(_rows(tensor), 1) for tensor in tensors)
+    return is_graph(tensors) and all(tensor.numel() <= _NARROW * max(row_count(tensor), 1) for tensor in tensors)
 
 
 def device_of(tensors: Tensors) -> torch.device:
@@ -53,20 +57,20 @@ def _row_shape(tensor: Tensor) -> torch.Size:
 
 
 def inputs_of(tensors: Tensors) -> list[Input]:
-    most = max(map(_rows, tensors))
+    most = max(map(row_count, tensors))
     return [
-        Input(rows=Rows("samples", _row_axis(t)) if _rows(t) == most > 0 else None, ranged=_rows(t) > _MANY_ROWS)
+        Input(rows=Rows("samples", _row_axis(t)) if row_count(t) == most > 0 else None, ranged=has_many_rows(t))
         for t in tensors
     ]
 
 
 def pieces_of(tensors: Tensors) -> tuple[Tensors, Tensors] | None:
     """Two small inputs of different sizes, which are traced in a fraction of the time."""
-    most = max(map(_rows, tensors))
-    first, second = _FEW_EDGES if _is_graph(tensors) else _FEW_SAMPLES
+    most = max(map(row_count, tensors))
+    first, second = _FEW_EDGES if is_graph(tensors) else _FEW_SAMPLES
     if most <= second:
         return None
-    others = _growth(tensors) if _is_graph(tensors) else {}
+    others = _growth(tensors) if is_graph(tensors) else {}
     return _resized(tensors, {most: first}), _resized(tensors, others | {most: second})
 
 
@@ -78,7 +82,7 @@ def grown(tensors: Tensors) -> Tensors | None:
 
 def _growth(tensors: Tensors) -> dict[int, int]:
     """Each length grows by another amount, unless it is twice another. Beside atoms, the structures stay."""
-    lengths = sorted({length for length in map(_rows, tensors) if length > _SHORT_AXIS})
+    lengths = sorted({length for length in map(row_count, tensors) if length > _SHORT_AXIS})
     growing = [length for length in lengths if length > _MANY_ROWS] or lengths
     new: dict[int, int] = {}
     for rank, length in enumerate(growing):
@@ -88,11 +92,11 @@ def _growth(tensors: Tensors) -> dict[int, int]:
 
 
 def _resized(tensors: Tensors, lengths: Mapping[int, int]) -> Tensors:
-    """Rows are cut, or the last is repeated, which keeps any index in range. Counts of rows follow where they grow."""
+    """Rows are cut, or the last is repeated. Counts of rows follow where they grow, and indices where they shrink."""
 
     def resized(tensor: Tensor) -> Tensor:
         axis = _row_axis(tensor)
-        length = _rows(tensor)
+        length = row_count(tensor)
         if length in lengths:
             return tensor.index_select(axis, torch.arange(lengths[length], device=tensor.device).clamp(max=length - 1))
         if tensor.dim() != 1 or not length or tensor.dtype not in (torch.int64, torch.int32):
@@ -100,4 +104,12 @@ def _resized(tensors: Tensors, lengths: Mapping[int, int]) -> Tensors:
         counted = next((total for total in (int(tensor.sum()), int(tensor[-1])) if lengths.get(total, 0) > total), 0)
         return torch.cat([tensor[:-1], tensor[-1:] + lengths.get(counted, 0) - counted])
 
-    return [resized(tensor.detach()) for tensor in tensors]
+    def in_range(tensor: Tensor) -> Tensor:
+        """Indices are taken to point into the shortest tensor that has room for them."""
+        if tensor.dtype not in (torch.int64, torch.int32) or not tensor.numel():
+            return tensor
+        highest = int(tensor.max())
+        target = min((length for length in map(row_count, tensors) if length > highest), default=0)
+        return tensor % lengths[target] if lengths.get(target, target) <= highest and target else tensor
+
+    return [in_range(resized(tensor.detach())) for tensor in tensors]

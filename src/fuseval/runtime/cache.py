@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..compiler import Unsupported, Variant
+from .gradients import Derivative
 from .graphs import Graphs
 from .plan import Plan
 
@@ -25,6 +26,7 @@ class Entry:
     variants: dict[Hashable, list[Variant]] = field(default_factory=lambda: defaultdict(list))
     refusals: dict[int, Unsupported] = field(default_factory=dict)  # of a module, by the outline of its state
     pays: bool = False  # whether a module has been timed, and was not slower when compiled
+    derivative: Derivative | None = None  # what a module's last compiled backward pass asked for
     graphs: Graphs | None = None
     budget: int | None = None  # bytes of a device's memory. It is set once, since the chunks decide the bits
     turn: int = 0  # counts the passes, so that each checks another piece

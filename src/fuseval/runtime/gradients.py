@@ -1,21 +1,45 @@
 """Ties a compiled call into autograd's graph.
 
-It saves only its inputs. A backward pass computes the call again together with its derivative: compiled, if only the
-inputs' gradients are wanted, and plainly for a parameter's gradient or a second derivative.
+If only the inputs' gradients are wanted, a program gives them. For a parameter's gradient or a second derivative, the
+call is computed again plainly, from its saved inputs.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..compiler.internals import is_batched, is_gradient_wanted
-from ..compiler.program import Tensors
+from ..compiler import Bound, CompiledCall, GuardFailure
+from ..compiler.internals import is_batched, is_gradient_wanted, without_autocast
+from ..compiler.program import Paused, Sizes, Tensors
 
 Plain = Callable[[Tensors], Tensors]  # runs under autograd, on inputs that are leaves
+
+
+class Derivative(NamedTuple):
+    """What a backward pass asks of a call, by position."""
+
+    wanted: tuple[int, ...]  # among the inputs, and then the parameters
+    present: tuple[int, ...]  # the outputs that have a gradient
+
+
+class PausedCall(CompiledCall):
+    """A forward and a backward pass as one program, which waits between them for the outputs' gradients."""
+
+    def execute(self, bound: Bound, tensors: Tensors, sizes: Sizes) -> Paused:
+        with torch.no_grad(), without_autocast():
+            paused = bound.program.until_the_pause(tensors, sizes)
+        if None in sizes:
+            raise GuardFailure("a size shows only in the backward pass")
+
+        def resume(cotangents: Tensors) -> Tensors:
+            with torch.no_grad(), without_autocast():
+                return paused.resume(cotangents)
+
+        return Paused(paused.tensors, resume)
 
 
 @dataclass(frozen=True)
@@ -24,8 +48,8 @@ class Differentiable:
     parameters: Tensors
     # Sets up the model as it was during the call.
     as_it_was: Callable[[], contextlib.AbstractContextManager[Any]]
-    # From a name for a derivative, that derivative and its inputs: its results by a program, or None.
-    compiled: Callable[[Hashable, Plain, Tensors], Tensors | None] | None = None
+    # From the inputs and the outputs' gradients: the inputs' gradients by a program, or None.
+    compiled: Callable[[Derivative, Tensors, Tensors], Tensors | None] | None = None
 
 
 def attached(outputs: Tensors, differentiable: Sequence[bool], inputs: Tensors, call: Differentiable) -> Tensors:
@@ -61,30 +85,29 @@ class _Attach(torch.autograd.Function):
                 for target in targets:
                     target.requires_grad_()
                 outputs = call.plain(leaves[:count])
-                pairs = [
-                    (outputs[at], g) for at, g in zip(present, leaves[count:], strict=True) if outputs[at].requires_grad
-                ]
-                found = _gradients(pairs, targets, create_graph)
-            return [torch.empty(0) if gradient is None else gradient for gradient in found]
+                return gradients_of([outputs[at] for at in present], targets, leaves[count:], create_graph)
 
         inputs = [*sources[:count], *(gradients[at] for at in present)]
         with call.as_it_was():
             values = None
-            if call.compiled and wanted[-1] < count:
-                values = call.compiled((wanted, present), lambda leaves: derivative(leaves, False), inputs)
+            if call.compiled and wanted[-1] < count and not any(map(is_batched, inputs)):
+                values = call.compiled(Derivative(wanted, present), inputs[:count], inputs[count:])
             values = values or derivative([value if is_batched(value) else value.detach() for value in inputs], False)
         if torch.is_grad_enabled():  # create_graph=True
             values = attached(
                 values, [True] * len(values), inputs, Differentiable(derivative, call.parameters, call.as_it_was)
             )
         for at, value in zip(wanted, values, strict=True):
-            # An empty one stands for none. An optimizer decays a parameter whose gradient is zero.
+            # An optimizer decays a parameter whose gradient is zero, but not one that has none.
             results[at] = value if value.shape == sources[at].shape else None
         return None, *results
 
 
-def _gradients(pairs: Sequence[tuple[Tensor, Tensor]], targets: Tensors, create_graph: bool) -> Sequence[Tensor | None]:
-    if not pairs:
-        return [None] * len(targets)
-    outputs, cotangents = zip(*pairs, strict=True)
-    return torch.autograd.grad(outputs, targets, cotangents, create_graph=create_graph, allow_unused=True)
+def gradients_of(outputs: Tensors, targets: Tensors, cotangents: Tensors, create_graph: bool = False) -> list[Tensor]:
+    """An empty tensor stands for a target that the outputs don't depend on."""
+    pairs = [(output, cotangent) for output, cotangent in zip(outputs, cotangents, strict=True) if output.requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(targets)
+    if pairs:
+        outputs, cotangents = zip(*pairs, strict=True)
+        found = torch.autograd.grad(outputs, targets, cotangents, create_graph=create_graph, allow_unused=True)
+    return [torch.empty(0) if gradient is None else gradient for gradient in found]

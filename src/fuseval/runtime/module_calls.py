@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,19 +11,20 @@ import torch
 from torch import Tensor
 
 from ..compiler import Bound, CompiledCall, GuardFailure, ModelError, Optimizations, Snapshot, Unsupported
-from ..compiler.internals import has_own_gradient_rules, is_batched
+from ..compiler.internals import has_own_gradient_rules
 from ..compiler.passes.layouts import in_order
-from ..compiler.program import Tensors
+from ..compiler.pausing import pause
+from ..compiler.program import Paused, Tensors
 from ..compiler.tracing.recorder import active_recorder, traced
 from ..compiler.tracing.schemas import schema_of
 from ..compiler.tracing.tracer import Function, Recording
-from .arguments import device_of, grown, has_narrow_rows, inputs_of, pieces_of
+from .arguments import device_of, grown, has_narrow_rows, inputs_of, is_graph, pieces_of
 from .cache import Entry
-from .gradients import Differentiable, Plain, attached
+from .gradients import Derivative, Differentiable, PausedCall, attached, gradients_of
 from .graphs import Graphs
 from .nests import Builder, Flattener, Spec
-from .plan import ATTACHMENT_SECONDS, FEW_CALLS, LOOK_SECONDS_PER_STEP, RECOMPUTATION, first_not_slower
-from .planner import now, serves_real_batches
+from .plan import ATTACHMENT_SECONDS, CLEARLY_SLOWER, FEW_CALLS, LOOK_SECONDS_PER_STEP, first_not_slower
+from .planner import has_symbols, now, serves_real_batches
 from .replaying import ReplayedCall
 from .splitting import SplitCall
 from .witness import WeightWitness
@@ -41,6 +42,14 @@ class Results(NamedTuple):
     inputs_need_grad: tuple[bool, ...]  # afterwards
     outputs_need_grad: tuple[bool, ...]
     orders: tuple[tuple[int, ...], ...]  # of each output's axes in memory
+
+
+class Started(NamedTuple):
+    """A call whose program waits for its backward pass."""
+
+    derivative: Derivative
+    paused: Paused
+    bound: Bound
 
 
 class Modes(NamedTuple):
@@ -92,7 +101,7 @@ class Signature:
         self,
         call: Callable[..., Any],
         spec: Spec,
-        tensors: Tensors,
+        flattener: Flattener,
         modes: Modes,
         state: Snapshot,
         optimizations: Optimizations,
@@ -100,8 +109,10 @@ class Signature:
         sealed: bool,
         graphs: Graphs | None,
     ) -> None:
+        tensors = flattener.tensors
         self.call = call
         self.spec = spec
+        self.row_counts = flattener.counted  # the tensors whose number of rows is an argument too
         self.modes = modes
         self.state = state
         self.entry = entry
@@ -110,33 +121,41 @@ class Signature:
         self.have_history = not all(tensor.is_leaf for tensor in tensors)
         self.optimizations = optimizations
         self.device = device_of(tensors)
-        self.forward = self._compiled_call("forward", self._function, tensors, self._vet, graphs)
-        self.derivatives: dict[Hashable, CompiledCall | None] = {}
+        self.graphs = graphs
+        self.calls: dict[Derivative | None, CompiledCall] = {}  # with the backward pass for a derivative, or with none
+        self.refused: set[Derivative] = set()
         self.counted = 0  # of its `looks`, as setbacks
         self.witnesses: dict[Bound, WeightWitness] = {}
 
-    def _compiled_call(
-        self, name: Hashable, function: Function, tensors: Tensors, vet: Any, graphs: Graphs | None = None
-    ) -> CompiledCall:
+    def _compiled_call(self, derivative: Derivative | None, tensors: Tensors) -> CompiledCall:
+        if derivative in self.calls:
+            return self.calls[derivative]
         fuses = self.optimizations.kernels and has_narrow_rows(tensors)
         optimizations = replace(self.optimizations, row_fusion=fuses)
-        variants = self.entry.variants[name]
-        kind: Any = SplitCall if self.device.type == "cpu" else functools.partial(ReplayedCall, graphs=graphs)
-        call = kind(function, inputs_of(tensors), self.state, optimizations, variants, grown, vet=vet)
+        function: Function = self._function
+        kind: Any = SplitCall if self.device.type == "cpu" else functools.partial(ReplayedCall, graphs=self.graphs)
+        if derivative:
+            function = functools.partial(self._with_gradients, derivative)
+            kind = PausedCall
+        variants = self.entry.variants[derivative]
+        call = kind(function, inputs_of(tensors), self.state, optimizations, variants, grown, vet=self._vet)
         if pieces := pieces_of(tensors):
             with contextlib.suppress(GuardFailure, ModelError):  # if they show too little, the whole call is traced
                 call.look(pieces[0], pieces[1:], serves_real_batches)
+        self.calls[derivative] = call
         return call
 
     def pays(self, tensors: Tensors, calls: float) -> bool:
         """Whether a pass of that many such calls, with the trace that it takes, is no slower than a plain one."""
-        bound = self.forward(*tensors)[1]
+        forward = self._compiled_call(None, tensors)
+        bound = forward(*tensors)[1]
+        if calls > 1 and not has_symbols(bound.variant) and is_graph(tensors):
+            return False  # the next batch has other numbers of atoms and edges
         sizes = bound.variant.sizes_of([tensor.shape for tensor in tensors]) or []
-        if isinstance(self.forward, ReplayedCall) and self.forward.suits_graphs(bound, sizes):
+        if isinstance(forward, ReplayedCall) and forward.suits_graphs(bound, sizes):
             return calls > FEW_CALLS
         look = LOOK_SECONDS_PER_STEP * len(bound.recording.trace.steps) / calls
-        recording = bound.recording
-        recomputes = any(recording.structure.outputs_need_grad) and not recording.differentiates
+        has_backward = any(bound.recording.structure.outputs_need_grad)
 
         def seconds(compiled: bool) -> float:
             inputs = [tensor.detach().clone() for tensor in tensors]
@@ -145,21 +164,19 @@ class Signature:
                 (self._compiled_outputs if compiled else self._function)(*inputs)
             finally:
                 self.state.restore()
-            took = now(self.device) - begin
-            if not compiled:
-                return took
-            return RECOMPUTATION * (took + look) + ATTACHMENT_SECONDS if recomputes else took + look
+            return now(self.device) - begin + (look + ATTACHMENT_SECONDS * has_backward) * compiled
 
-        return first_not_slower([True, False], seconds, margin=1)
+        # A backward pass gains more than the forward pass that is timed.
+        return first_not_slower([True, False], seconds, margin=CLEARLY_SLOWER if has_backward else 1)
 
     @property
     def replays(self) -> bool:
-        return isinstance(self.forward, ReplayedCall) and self.forward.replays > 0
+        return any(isinstance(call, ReplayedCall) and call.replays > 0 for call in self.calls.values())
 
     @property
     def looks(self) -> int:
         """The traces that have led to a program, beyond the first of the call and of each derivative."""
-        return sum(max(0, call.looks - 1) for call in (self.forward, *self.derivatives.values()) if call)
+        return sum(max(0, call.looks - 1) for call in self.calls.values())
 
     def _function(self, *tensors: Tensor) -> tuple[Tensors, Results]:
         if recorder := active_recorder():
@@ -171,7 +188,8 @@ class Signature:
                 if flag:
                     tensor.requires_grad_()
             result = self.call(*arguments[0], **dict(arguments[1]))
-        flattener = Flattener(tensors, [builder.containers[number] for number in range(len(builder.containers))])
+        containers = [builder.containers[number] for number in range(len(builder.containers))]
+        flattener = Flattener(tensors, containers, self.row_counts)
         arguments = flattener.spec(arguments)
         result = flattener.spec(result)
         outputs = flattener.tensors[len(tensors) :]
@@ -180,6 +198,18 @@ class Signature:
         return outputs, Results(
             arguments, result, _need_grad(tensors), _need_grad(outputs), tuple(map(_order, outputs))
         )
+
+    def _with_gradients(self, derivative: Derivative, *tensors: Tensor) -> tuple[Tensors, Results]:
+        """The outputs, and then the wanted gradients."""
+        outputs, results = self._function(*tensors)
+        recorder: Any = active_recorder()
+        differentiates = recorder and recorder.differentiates
+        cotangents = pause(outputs)
+        ends = [[values[at] for at in derivative.present] for values in (outputs, cotangents)]
+        gradients = gradients_of(ends[0], [tensors[at] for at in derivative.wanted], ends[1])
+        if recorder:
+            recorder.differentiates = differentiates  # only the module's own backward passes count
+        return [*outputs, *gradients], results
 
     def _vet(self, recording: Recording) -> None:
         if self.state.unwatched:
@@ -195,31 +225,50 @@ class Signature:
     def has_same_weights(self) -> bool:
         return all(witness.is_unchanged() for witness in self.witnesses.values())
 
-    def _compiled_outputs(self, *tensors: Tensor) -> tuple[list[Tensor], Bound]:
-        """In memory of their own, and laid out as the module would leave them."""
-        outputs, bound = self.forward(*tensors)
-        orders = bound.recording.structure.orders
-        return [in_order(value, order) for value, order in zip(_owned(outputs, bound), orders, strict=True)], bound
+    def _compiled_outputs(self, *tensors: Tensor) -> tuple[Tensors, Bound]:
+        outputs, bound = self._compiled_call(None, tensors)(*tensors)
+        return _laid_out(_owned(outputs, bound), bound), bound
+
+    def _started(self, derivative: Derivative | None, tensors: Tensors) -> Started | None:
+        """None if no program gives that derivative."""
+        if derivative is None or derivative in self.refused:
+            return None
+        inputs = [tensor.detach() for tensor in tensors]
+        try:
+            return Started(derivative, *self._compiled_call(derivative, inputs)(*inputs))
+        except GuardFailure:
+            return None
+        except Unsupported:
+            self.refused.add(derivative)
+            return None
 
     def __call__(self, flattener: Flattener) -> Any:
         tensors = flattener.tensors
-        outputs, bound = self._compiled_outputs(*tensors)
+        # The backward pass is likely to ask for what the last one did. A graph replays the forward pass alone.
+        likely = None if self.graphs else self.entry.derivative
+        copies = _copies(tensors) if likely else []
+        if started := self._started(likely, copies):
+            bound = started.bound
+            outputs = _laid_out([value.clone() for value in started.paused.tensors], bound)
+        else:
+            outputs, bound = self._compiled_outputs(*tensors)
         results: Results = bound.recording.structure
         if bound not in self.witnesses:
-            is_live = isinstance(self.forward, ReplayedCall) and not bound.recording.reads_weights
+            is_live = self.device.type != "cpu" and not bound.recording.reads_weights
             values = not is_live or any(results.outputs_need_grad)
             self.witnesses[bound] = WeightWitness(bound.recording.weights, values)
         for tensor, before, after in zip(tensors, self.need_grad, results.inputs_need_grad, strict=True):
             if before != after:
                 tensor.requires_grad_(after)
+                copies = []
         if any(results.outputs_need_grad):
-            outputs = list(self._attached(outputs, tensors, bound))
+            outputs = self._attached(outputs, copies or _copies(tensors), bound, started)
         builder = Builder([*tensors, *outputs], flattener.containers)
         if results.arguments != self.spec:
             builder.build(results.arguments)
         return builder.build(results.result)
 
-    def _attached(self, outputs: Tensors, tensors: Tensors, bound: Bound) -> Tensors:
+    def _attached(self, outputs: Tensors, inputs: Tensors, bound: Bound, started: Started | None) -> Tensors:
         parameters = [weight for weight in bound.recording.weights if weight.requires_grad]
         if any(map(has_own_gradient_rules, parameters)):  # computing the call again would run them twice
             raise Unsupported("a tensor that it holds has hooks, or a history in autograd")
@@ -231,28 +280,28 @@ class Signature:
             with self.state.reinstated(), witness.reinstated():
                 yield
 
-        call = Differentiable(lambda leaves: self._function(*leaves)[0], parameters, as_it_was, self._derivative)
+        gradients = functools.partial(self._gradients, started)
+        call = Differentiable(lambda leaves: self._function(*leaves)[0], parameters, as_it_was, gradients)
         with torch.enable_grad():
-            inputs = [tensor.clone() for tensor in tensors]  # the caller may write to its own, as in `x += model(x)`
             return attached(outputs, bound.recording.structure.outputs_need_grad, inputs, call)
 
-    def _derivative(self, name: Hashable, function: Plain, tensors: Tensors) -> Tensors | None:
-        if not self.has_same_weights() or any(map(is_batched, tensors)):
+    def _gradients(
+        self, started: Started | None, derivative: Derivative, tensors: Tensors, cotangents: Tensors
+    ) -> Tensors | None:
+        if not self.has_same_weights():
             return None
-        if name not in self.derivatives:
-            wrapped = lambda *leaves: (function(leaves), None)  # noqa: E731
-            self.derivatives[name] = None
-            with contextlib.suppress(Unsupported):
-                self.derivatives[name] = self._compiled_call(name, wrapped, tensors, lambda recording: None)
-        if (call := self.derivatives[name]) is None:
+        if started is None or started.derivative != derivative:
+            started = self._started(derivative, tensors)
+            self.entry.derivative = derivative if started else None
+        if started is None:
             return None
+        given: Any = dict(zip(derivative.present, cotangents, strict=True))
+        outputs = started.paused.tensors
         try:
-            return _owned(*call(*tensors))
+            results = started.paused.resume([given.get(at) for at in range(len(outputs))])
         except GuardFailure:
             return None
-        except Unsupported:
-            self.derivatives[name] = None
-            return None
+        return _owned(results, started.bound, len(outputs))
 
 
 class TooSmall(Unsupported):
@@ -274,5 +323,18 @@ def _order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
 
 
-def _owned(outputs: Tensors, bound: Bound) -> Tensors:
-    return [value if fresh else value.clone() for value, fresh in zip(outputs, bound.program.graph.fresh, strict=True)]
+@torch.enable_grad()
+def _copies(tensors: Tensors) -> Tensors:
+    """For a backward pass. The caller may write to its own before that, as in `x += model(x)`."""
+    return [tensor.clone() for tensor in tensors]
+
+
+def _owned(results: Tensors, bound: Bound, first: int = 0) -> Tensors:
+    """Those from the `first` on, in memory of their own."""
+    pairs = list(zip(results, bound.program.graph.fresh, strict=True))[first:]
+    return [value if fresh else value.clone() for value, fresh in pairs]
+
+
+def _laid_out(outputs: Tensors, bound: Bound) -> Tensors:
+    """As the module would leave them."""
+    return [in_order(value, order) for value, order in zip(outputs, bound.recording.structure.orders, strict=True)]

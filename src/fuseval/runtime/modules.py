@@ -22,7 +22,7 @@ from .explanation import Explanation, Section, optimizations_of
 from .graphs import REPLAYED
 from .isolation import roots_of
 from .module_calls import Modes, Signature, TooSmall, runs_as_written
-from .nests import Flattener
+from .nests import Flattener, flattened
 from .plan import BYTES_PER_LOOK, CALLS_PER_LOOK, MOST_LAYOUTS, SPARE_FAILURES, Scope
 from .planner import possible_on
 
@@ -87,8 +87,7 @@ class ModuleCall(CallOverride):
 
     def _compiled(self, args: Any, kwargs: dict[str, Any]) -> Any:
         assert self.state is not None
-        flattener = Flattener()
-        spec = flattener.spec((args, tuple(kwargs.items())))
+        spec, flattener = flattened((args, tuple(kwargs.items())))
         modes = Modes.current()
         key = spec, modes, *kinds_of(flattener.tensors)
         if key in self.signatures:
@@ -103,7 +102,7 @@ class ModuleCall(CallOverride):
         optimizations = replace(possible_on(device, self.terms.optimizations), outputs_escape=True)
         graphs = entry.graphs_on(device) if self.terms.graphs and can_capture(device) else None
         try:
-            given = spec, flattener.tensors, modes
+            given = spec, flattener, modes
             signature = Signature(self.as_written, *given, self.state, optimizations, entry, self.sealed, graphs)
             entry.pays = entry.pays or torch.are_deterministic_algorithms_enabled()
             if not (entry.pays or signature.pays(flattener.tensors, self.terms.calls)):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compiler import Unsupported
+from .arguments import has_many_rows, row_count
 
 _CONSTANTS = type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum, type
 _MOST_PARTS = 2048
@@ -22,9 +23,16 @@ Spec = tuple[Any, ...]  # its kind, and then what that kind needs
 
 
 class Flattener:
-    """Numbers the tensors and the mutable containers in the order in which it meets them, after those it is given."""
+    """Numbers the tensors and the mutable containers in the order in which it meets them, after those it is given.
 
-    def __init__(self, tensors: Sequence[Tensor] = (), containers: Sequence[Any] = ()) -> None:
+    An integer that is the number of rows of one of the `counted` tensors, as `num_nodes` is, is noted as that.
+    """
+
+    def __init__(
+        self, tensors: Sequence[Tensor] = (), containers: Sequence[Any] = (), counted: Sequence[int] = ()
+    ) -> None:
+        self.counted: list[int] = []  # those that an integer was found for
+        self._counts = {row_count(tensors[number]): number for number in reversed(counted)}
         self.tensors = list(tensors)
         self.containers = list(containers)
         self._numbers = {id(thing): number for known in (tensors, containers) for number, thing in enumerate(known)}
@@ -42,6 +50,9 @@ class Flattener:
         kind = type(value)
         if isinstance(value, Tensor):
             return "tensor", self._number(value, self.tensors)
+        if kind is int and value in self._counts:
+            self.counted.append(self._counts[value])
+            return "count", self._counts[value]
         if isinstance(value, _CONSTANTS):
             return "constant", kind, value
         if kind is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
@@ -57,6 +68,16 @@ class Flattener:
         items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
         parts = [tuple((key, self.spec(part)) for key, part in pairs) for pairs in (items, _attributes(value).items())]
         return "container", kind, number, *parts
+
+
+def flattened(arguments: Any) -> tuple[Spec, Flattener]:
+    """With the integers that count atoms or edges tied to a tensor, so that one spec serves all batches."""
+    first = Flattener()
+    spec = first.spec(arguments)
+    if not (counted := [number for number, tensor in enumerate(first.tensors) if has_many_rows(tensor)]):
+        return spec, first
+    second = Flattener(first.tensors, counted=counted)
+    return second.spec(arguments), second
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -82,6 +103,8 @@ class Builder:
         match spec:
             case "tensor", number:
                 return self.tensors[number]
+            case "count", number:
+                return row_count(self.tensors[number])
             case "constant", _, value:
                 return value
             case "tuple", kind, parts:

@@ -26,7 +26,7 @@ from .planner import Earlier, possible_on, precision
 from .randomness import RandomStream, rewinder
 from .routes import Route
 from .workers import Workers
-from .workload import Batch, Outputs, Workload, concatenated
+from .workload import Batch, Outputs, Watch, Workload, concatenated
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Pass[B: Batch]:
             workload, options, entry_for(workload.owner, key), batch, self.earlier.get(layout)
         )
         if layout is not None and not workload.obstacle:
-            return route.open(self.count * len(batch.calls()), lambda: self._as_written(route, batch))
+            return route.open(self.count * len(batch.calls()), functools.partial(self._as_written, route, batch))
         if not options.tune:
             route.plan = replace(route.plan, reason="tune=False")
         elif route.entry.plan is None:
@@ -250,9 +250,9 @@ class Pass[B: Batch]:
             self.modules[route] = CompiledModules(self.workload.model, terms, route.skipped_module, sealed)
         modules = self.modules[route]
         if not modules.winograd:
-            return self._as_written(route, batch, modules.installed)
+            return self._as_written(route, batch, around=modules.installed)
         rewind = rewinder(self.workload.roots(batch), self.workload.device)
-        outputs = self._as_written(route, batch, modules.installed)
+        outputs = self._as_written(route, batch, around=modules.installed)
         deviation = modules.winograd_deviation()
         if deviation is None or self.workload.tolerates(batch, outputs, deviation):
             return outputs
@@ -261,12 +261,17 @@ class Pass[B: Batch]:
         del self.modules[route]
         return self._stepped_down(route, batch)
 
-    def _as_written(self, route: Route[B], batch: B, around: Callable[[], Any] = contextlib.nullcontext) -> Outputs:
+    def _as_written(
+        self, route: Route[B], batch: B, watch: Watch | None = None, around: Callable[[], Any] = contextlib.nullcontext
+    ) -> Outputs:
+        first, *others = batch.calls()
         self.pause()
-        with around(), precision(self.workload.device, route.plan.bf16):
-            parts = [self.workload.plain(call) for call in batch.calls()]
-        self.resume()
-        return concatenated(parts) if len(parts) > 1 else parts[0]
+        try:
+            with around(), precision(self.workload.device, route.plan.bf16):
+                parts = [self.workload.plain(first, watch), *map(self.workload.plain, others)]
+        finally:
+            self.resume()
+        return concatenated(parts) if others else parts[0]
 
     def pause(self) -> None:
         """Before code that no trace covers. It gets all of torch's threads, and may change the model."""

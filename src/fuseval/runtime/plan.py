@@ -37,8 +37,7 @@ CALLS_PER_LOOK = 4
 BYTES_PER_LOOK = 2 << 20
 # What each pass spends on a module's trace, for each step, where the tensors are small.
 LOOK_SECONDS_PER_STEP = 8e-5
-RECOMPUTATION = 1.4  # a compiled module's backward pass runs its forward pass again
-ATTACHMENT_SECONDS = 1e-3  # of Python, to tie such a call into autograd's graph and to start its backward pass
+ATTACHMENT_SECONDS = 1e-3  # of Python, to tie a module's call into autograd's graph and to start its backward pass
 MOST_LAYOUTS = 32  # of batches in a pass, or of a module's arguments. Further ones run as written
 
 

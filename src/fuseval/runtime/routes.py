@@ -11,7 +11,7 @@ import torch
 
 from ..compiler import Bound, CompiledCall, GuardFailure, LazyInit, ModelError, Unsupported
 from ..compiler.agreement import discrepancy
-from ..compiler.program import Program, Sizes
+from ..compiler.program import Program, Sizes, Tensors
 from ..ops.devices import spare_memory
 from .cache import Entry
 from .explanation import Section, optimizations_of
@@ -20,7 +20,11 @@ from .options import Options
 from .plan import SPARE_FAILURES, Plan, Scope, chunk_cost, device_budget, is_short
 from .planner import Earlier, Planner, serves_real_batches, without
 from .witness import WeightWitness
-from .workload import Batch, Outputs, Workload
+from .workload import Batch, Outputs, Watch, Workload
+
+
+class _SetUp(Exception):
+    """The model has filled its caches, and the rest of its first batch can be left to the plan."""
 
 
 class Route[B: Batch]:
@@ -49,7 +53,7 @@ class Route[B: Batch]:
         if entry.budget is None and workload.device.type != "cpu":
             entry.budget = device_budget(spare_memory(workload.device))
 
-    def open(self, batches: float, plain: Callable[[], Outputs]) -> Outputs | None:
+    def open(self, batches: float, plain: Callable[[Watch | None], Outputs]) -> Outputs | None:
         """Take up the plan, or make one. If that takes a plain run of the first batch, its results may be returned."""
         if self.entry.plan is None and self._is_short(batches):
             self.plan = replace(self.plan, reason="the pass is too short to repay the checks")
@@ -57,7 +61,8 @@ class Route[B: Batch]:
         try:
             self._look()
         except LazyInit:
-            return self._after_a_real_call(plain())
+            with contextlib.suppress(_SetUp):
+                return self._after_a_real_batch(plain(None if self.options.bf16 else self._after_a_real_call))
         except Unsupported as refusal:
             self.step_down(str(refusal), for_good=not isinstance(refusal, ModelError))
         return None
@@ -94,7 +99,17 @@ class Route[B: Batch]:
             self.earlier = Earlier(planner.state, look)
         self.entry.turn += 1
 
-    def _after_a_real_call(self, outputs: Outputs) -> Outputs | None:
+    def _after_a_real_call(self, tensors: Tensors, expected: Tensors) -> None:
+        """Stop a plain solve if its first step has set the model up, and the program gives that step's result too."""
+        with contextlib.suppress(Unsupported):
+            self._look()
+            if self.call is not None:
+                got, bound = self.call(*tensors)
+                if discrepancy(got, expected) <= bound.tolerance:
+                    raise _SetUp
+        self.call = None
+
+    def _after_a_real_batch(self, outputs: Outputs) -> Outputs | None:
         """A model that sets itself up on its first batch may then be stateless.
 
         If that batch comes out the same when it is run again, it is left to the plan, so that this pass gives the same

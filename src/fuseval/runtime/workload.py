@@ -14,6 +14,7 @@ from ..compiler.program import Sizes
 from ..compiler.tracing.tracer import Function
 
 Outputs = dict[str, Tensor]  # each holds the rows' results, one after another along its first axis
+Watch = Callable[[Sequence[Tensor], Sequence[Tensor]], None]  # takes the arguments and results of one call of a model
 
 
 class Batch(Protocol):
@@ -73,8 +74,8 @@ class Workload[B: Batch](Protocol):
     def is_sealed(self, batch: B) -> bool:
         """Whether only our own code runs around the call of `model`."""
 
-    def plain(self, batch: B) -> Outputs:
-        """The results of one of `Batch.calls()`, from the user's own code."""
+    def plain(self, batch: B, watch: Watch | None = None) -> Outputs:
+        """The results of one of `Batch.calls()`, from the user's own code. `watch` sees the first of several calls."""
 
     def function(self, batch: B) -> tuple[Function, Sequence[Input]]:
         """One call of the model for batches of this layout, as a function of their `arguments`."""

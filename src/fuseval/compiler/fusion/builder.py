@@ -19,6 +19,7 @@ from ..ir import Expr
 from ..nodes import Role, arguments_of, is_tensor, meta_of, name_of, shape_of, stage
 from ..normal_forms import INDEX_ADD, INDEX_SELECT
 from ..sizes import Shape, Size, is_static, row_axis
+from .ordering import scatters_together
 from .regions import Region, RowProgram
 from .registers import RegisterMap, Space, Unfusable, map_of, outer, registers_of, shrunk, symbol_of
 from .schedule import Schedule
@@ -44,7 +45,7 @@ def fuse_rows(graph: fx.Graph) -> fx.Graph:
 
 def _fused(graph: fx.Graph, dtype: torch.dtype) -> fx.Graph:
     builder = _Builder(dtype)
-    for node in graph.nodes:
+    for node in scatters_together(graph):
         if node.op == "output":
             results = fx.map_arg(node.args[0], builder.tensor)
         elif node.op == "placeholder" or not (_is_lazy(node) or builder.absorb(node)):
@@ -309,7 +310,7 @@ class _Builder:
             for region, program in zip(placed, schedule.programs, strict=True):
                 assert region.node is not None
                 with self.graph.inserting_before(region.node):
-                    saved = saved or self._add(saved_registers, space.symbol, rows, schedule.slots, self.dtype)
+                    saved = saved or self._add(saved_registers, rows, schedule.slots, self.dtype)
                 kernel = RowProgram(region, *program, schedule.slots, self.dtype)
                 region.node.target = kernel
                 region.node.args = (saved, rows, *kernel.sources)

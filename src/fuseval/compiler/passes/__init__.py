@@ -16,6 +16,7 @@ from ..triton import AROUND_PRODUCTS, append_step, fuse_for_triton
 from .contractions import use_contractions
 from .epilogues import fuse_epilogues
 from .fourier import truncate_transforms
+from .gathers import multiply_fewer_rows
 from .hoisting import tabulate_time
 from .identities import drop_identities
 from .in_place import write_in_place
@@ -56,6 +57,7 @@ PASSES = [
     Pass("rounding", lambda graph, o: mark_delicate_values(graph, o.outputs_escape), "kernels"),
     Pass("norms", lambda graph, _: spell_out_norms(graph), "row_fusion"),
     Pass("contractions", lambda graph, _: use_contractions(graph), "row_fusion"),
+    Pass("gathers", lambda graph, _: multiply_fewer_rows(graph), "row_fusion"),
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
     Pass("libraries", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ..internals import aten
 from ..nodes import allocates, stage
+from ..pausing import stand_ins
 from ..views import PERMUTE, RESHAPE, SELECT, SLICE
 
 
@@ -27,6 +28,7 @@ _IN_PLACE = {aten.slice_scatter.default: _write_slice, aten.select_scatter.defau
 
 def write_in_place(graph: fx.Graph) -> None:
     earlier: set[fx.Node] = set()
+    kept: set[fx.Node] = set()  # from before a pause, after which the rest may run more than once
 
     def is_done_with(node: fx.Node, but: fx.Node | None = None) -> bool:
         """Whether all that reads this memory has run. A later stage has not; an unknown function may give a view."""
@@ -39,7 +41,9 @@ def write_in_place(graph: fx.Graph) -> None:
         )
 
     for node in graph.nodes:
-        if node.target in _IN_PLACE:
+        if node.target is stand_ins:
+            kept = earlier.copy()
+        if node.target in _IN_PLACE and node.args[0] not in kept:
             whole, part = node.args[:2]
             if whole is not part and allocates(whole) and stage(whole) == stage(node) and is_done_with(whole, node):
                 node.target = _IN_PLACE[node.target]

@@ -7,7 +7,7 @@ import gc
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,8 +20,8 @@ from ..internals import (
     DispatchMode,
     Released,
     aten,
+    backward_pass,
     direct_call,
-    in_backward_pass,
     make_readable,
     tree_flatten,
     unreadable,
@@ -30,7 +30,7 @@ from ..internals import (
 )
 from ..sizes import contiguous
 from .schemas import Schema, by_name, is_switched_off, schema_of, written_tensors
-from .trace import INPUT, OUTPUT, WEIGHT, Location, Step, TensorKind, Trace, located
+from .trace import INPUT, OUTPUT, PAUSE, WEIGHT, Location, Step, TensorKind, Trace, located
 
 # Layers that the passes want as one op. Others that arrive whole are taken apart.
 KEPT_WHOLE = {"pad", "instance_norm"}
@@ -108,6 +108,7 @@ class Recorder(DispatchMode):
         self.differentiates = False
         self.reads_weights = False  # whether a value that does not vary reached Python, or set a size
         self.trusts_indices = True  # False if the inputs may be made up, so that their indices don't fit together
+        self._callers_backward_pass = backward_pass()
         self._count = 0
         self._reads = 0
         self._weight_numbers: dict[int, int] = {}  # by identity
@@ -128,6 +129,16 @@ class Recorder(DispatchMode):
         numbers, values = self._encode(outputs, [], [], [])
         self._add_step(OUTPUT, numbers, (), [])
         return values
+
+    def add_pause(self, tensors: Sequence[Tensor], answer: Callable[[Sequence[Tensor]], list[Tensor]]) -> list[Tensor]:
+        with without_dispatch_modes(), without_function_modes():
+            numbers, values = self._encode(tensors, [], [], [])
+            answers = answer(values)
+            first = self._count
+            device = tensors[0].device
+            self._add_step(PAUSE, (numbers,), (), answers, packed=True, device=device)
+            memory = Memory(varies=True, writable=False)
+            return [self._wrap(value, device, memory, number) for number, value in enumerate(answers, first)]
 
     def release(self) -> list[bool]:
         """Make ordinary tensors of those that outlive the trace, as in a cache. Returns whether each varies."""
@@ -163,13 +174,14 @@ class Recorder(DispatchMode):
 
     def _record(self, op: Any, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         written = self._vet(op, schema, args, kwargs) if schema.draws or schema.written else None
-        self.differentiates |= in_backward_pass()
+        backward = backward_pass() != self._callers_backward_pass
+        self.differentiates |= backward
         integers: list[int] = []
         floats: list[float] = []
         memories: list[Memory] = []
         arguments, values = self._encode(args, integers, floats, memories)
         keywords, options = self._encode(kwargs.values(), integers, floats, memories) if kwargs else ((), [])
-        if op is aten.add.Tensor and not kwargs and len(memories) == 2 and in_backward_pass():
+        if op is aten.add.Tensor and not kwargs and len(memories) == 2 and backward:
             arguments = tuple(sorted(arguments))  # autograd adds two gradients in either order
         keywords = tuple(zip(kwargs, keywords, strict=True))
         varies = any(memory.varies for memory in memories)

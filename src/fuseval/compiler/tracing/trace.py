@@ -16,6 +16,7 @@ from ..sizes import Dim, Shape, Size, evaluate
 INPUT = "input"
 WEIGHT = "weight"
 OUTPUT = "output"
+PAUSE = "pause"  # hands tensors to the caller in the middle of the call, and takes as many in return
 
 
 class Location(NamedTuple):

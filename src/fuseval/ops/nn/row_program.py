@@ -6,6 +6,7 @@ instructions were made from, so like the layer kernels it has no checks of its o
 
 import enum
 import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from ..dispatch import cpu_kernels
 from .primitives import Primitive
 
 _WIDEST_TILE = 32
+_CACHE_LINE = 64
 _COLUMN_UNIT = 8  # `column_unit` in compressed.h
 _SAVED = threading.local()
 
@@ -74,17 +76,29 @@ def compressed(matrices: Tensor, panel: int) -> tuple[Tensor, Tensor]:
     return index, values
 
 
-def saved_registers(symbol: int, rows: int, slots: int, dtype: torch.dtype) -> Tensor:
-    """The memory through which programs over the rows of one symbol pass registers on. Its dtype is the programs'.
+def saved_registers(rows: int, slots: int, dtype: torch.dtype) -> Tensor:
+    """The memory through which programs over the same rows pass registers on. Its dtype is the programs'.
 
-    A thread reuses it from call to call: it may be large, and fresh pages are slow.
+    Once the tensor is gone, its thread reuses the memory: it may be large, and fresh pages are slow.
     """
-    kept = vars(_SAVED)
+    spare: list[Tensor] = vars(_SAVED).setdefault(str(dtype), [])
     size = -(-rows // _WIDEST_TILE) * _WIDEST_TILE * slots
-    key = f"{symbol} {dtype}"
-    if key not in kept or len(kept[key]) < size:
-        kept[key] = torch.empty(size + size // 4, dtype=dtype, device="cpu")
-    return kept[key]
+    if not size:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    lengths = [memory.numel() for memory in spare]
+    nearest = min((length for length in lengths if length >= size), default=max(lengths, default=0))
+    memory = spare.pop(lengths.index(nearest)) if lengths else None
+    if memory is None or nearest < size:
+        memory = _in_huge_pages((size + size // 4) * dtype.itemsize).view(dtype)
+    lent = memory[:size]
+    weakref.finalize(lent, spare.append, memory)
+    return lent
+
+
+def _in_huge_pages(size: int) -> Tensor:
+    """That many bytes. NumPy asks Linux for huge pages, which come in a fifth of the time; torch does not."""
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _CACHE_LINE :][:size])
 
 
 def release_saved_registers() -> None:
