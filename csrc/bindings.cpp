@@ -31,6 +31,7 @@ PYBIND11_MODULE(FUSEVAL_MODULE, module) {
   KERNEL(ensemble_stats);
   KERNEL(atomization);
   KERNEL(error_stats);
+  KERNEL(copy);
   KERNEL(pointwise);
   KERNEL(pack);
   KERNEL(linear);

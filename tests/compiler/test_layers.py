@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from toys import compiled
 
 from fuseval.ops.dispatch import cpu_kernels
+from fuseval.ops.nn import copies
 
 sizes = st.integers(1, 70)
 
@@ -228,6 +229,7 @@ def test_other_attentions(options, kernel):
         (lambda scores, bias: (scores / 3 + bias).softmax(-1), True),
         (lambda scores, bias: (0.2 * scores).softmax(-1), True),
         (lambda scores, bias: (scores + bias[0]).softmax(-1), True),
+        (lambda scores, bias: (scores + bias + bias[1].T).softmax(-1), True),
         (lambda scores, bias: ((scores + bias) * 0.2).softmax(-1), False),
         (lambda scores, bias: (scores * -0.2).softmax(-1), False),
         (lambda scores, bias: scores.softmax(-2), False),
@@ -240,6 +242,53 @@ def test_attention_that_is_written_out(batch, weights, kernel):
         return weights(x @ x.flip(-1).mT, bias) @ x[..., :5]
 
     assert ("attention" in check(attend, torch.randn(*batch, 9, 12), torch.randn(3, 9, 9))) == kernel
+
+
+def test_attention_in_shifted_windows_for_any_number_of_samples():
+    position = torch.randn(3, 9, 9)
+    mask = torch.randint(2, (4, 1, 9, 9)) * -100.0
+
+    def attend(x):
+        scores = (x @ x.mT + position).view(-1, 4, 3, 9, 9) + mask
+        return {"y": scores.view(-1, 3, 9, 9).softmax(-1) @ x}
+
+    call, names = compiled(
+        lambda x: attend(x.flatten(0, 1)), *([torch.randn(n, 4, 3, 9, 8)] for n in (2, 3)), kernels=True
+    )
+    x = torch.randn(5, 4, 3, 9, 8)
+    torch.testing.assert_close(call([x]), attend(x.flatten(0, 1)))
+    assert "attention" in names and "add" not in names
+
+
+@given(st.lists(st.sampled_from([0, 1, 2, 3, 8, 17, 33]), max_size=4), st.data())
+def test_a_copy_between_any_layouts(shape, data):
+    def view(memory, kinds):
+        order = data.draw(st.permutations(range(len(shape))))
+        values = (
+            memory([2 * size + 1 for size in shape])
+            .permute(order)
+            .contiguous()
+            .movedim(tuple(range(len(shape))), order)
+        )
+        spans = [data.draw(st.sampled_from(kinds(size))) for size in shape]
+        return values, values[tuple(spans)].expand(shape)
+
+    _, x = view(torch.randn, lambda size: [slice(size), slice(1, None, 2), slice(1)])
+    whole, out = view(torch.zeros, lambda size: [slice(size), slice(1, None, 2)])
+    copies.copy(out, x)
+    assert torch.equal(out, x) and whole.count_nonzero() == x.count_nonzero()
+    assert torch.equal(
+        copies.contiguous(x.contiguous().movedim(0, -1) if shape else x), x.movedim(0, -1) if shape else x
+    )
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_large_concatenations_and_reshapes(axis):
+    def join(x):
+        parts = [x[:1].expand_as(x), x.permute(0, 3, 1, 2), x.narrow(axis, 1, 3)]
+        return torch.cat(parts, axis).transpose(0, 2).flatten(1)
+
+    assert {"concatenated", "repacked"} <= set(check(join, torch.randn(5, 11, 11, 11), tolerance=0))
 
 
 @pytest.mark.parametrize("offset", [0, 30])

@@ -175,6 +175,8 @@ ZOO = {
     "any row above a threshold": (lambda m, v, x, c, t: v * t * (1 - t) if (c > 2.8).any() else v, None),
     "asserts on t": (lambda m, v, x, c, t: v if t.max() <= 1 else None, EVERYTHING),
     "asserts on x": (lambda m, v, x, c, t: v if x.isfinite().all() else None, EVERYTHING),
+    "assertion op": (lambda m, v, x, c, t: torch._assert_async(v.abs().max() < 99, "large") or v, WHOLE),
+    "matrix inverse": (lambda m, v, x, c, t: v @ (c.mT @ c + torch.eye(8)).inverse(), WHOLE),
     "tolist": (lambda m, v, x, c, t: v * t.flatten().tolist()[0], STEPS_DOWN),
     "numpy": (lambda m, v, x, c, t: v + torch.from_numpy(np.sin(x.numpy())), STEPS_DOWN),
     "boolean index": (lambda m, v, x, c, t: v + x[x > 0].sum() / 50, None),
@@ -330,6 +332,15 @@ def test_one_plain_step_sets_a_model_up(every_optimization, first_gain):
     assert first == pytest.approx(plain(), rel=2e-6) and outcome(tuned) == EVERYTHING
     reached_the_end = any(call.args[2] == 3 for call in times.call_args_list)
     assert reached_the_end == (first != tuned()) == (first_gain != 1)
+
+
+def test_an_assertion_still_fails_in_a_program(every_optimization, monkeypatch):
+    monkeypatch.delenv("FUSEVAL_STRICT")
+    model = Awkward(lambda m, v, x, c, t: torch._assert_async(c.max() < 99, "too large") or v, True)
+    samples = fields()
+    samples[-1]["input"] += 200
+    with pytest.raises(RuntimeError, match="too large"):
+        FlowEvaluator(VelocityField(model), DataLoader(samples, 4), n_steps=4)()
 
 
 def test_a_recording_hook_sees_exactly_the_plain_calls(every_optimization):

@@ -6,12 +6,12 @@ void layer_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float>
                 Index channels, float epsilon) {
   constexpr Index block = 16;  // each stage takes all rows of a block, so that their latencies overlap
   parallel_blocks(rows, block, rows * channels, [=, &epilogue](Index begin, Index end) {
+    const Index whole = channels / lanes<float> * lanes<float>, rest = channels - whole;
     const auto mean_of = [&](Index row, auto term) {
+      const float* in = x + row * channels;
       Floats sum = {};
-      for (Index c = 0; c < channels; c += lanes<float>) {
-        const Floats v = term(load(x + row * channels + c, channels - c));
-        sum += c + lanes<float> <= channels ? v : lane_numbers<float>() < float(channels - c) ? v : Floats{};
-      }
+      if (rest) sum = lane_numbers<float>() < float(rest) ? term(load(in + whole, rest)) : Floats{};
+      for (Index c = 0; c < whole; c += lanes<float>) sum += term(load(in + c));
       return total(sum) / channels;
     };
     float mean[block], inverse[block];
@@ -20,12 +20,15 @@ void layer_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float>
       const float m = mean[r - begin], variance = mean_of(r, [m](Floats v) { return (v - m) * (v - m); });
       inverse[r - begin] = 1 / std::sqrt(variance + epsilon);
     }
-    for (Index c = 0; c < channels; c += lanes<float>) {
-      const Index left = channels - c;
-      const Floats gain = weight ? load(weight + c, left) : Floats{} + 1, lift = bias ? load(bias + c, left) : Floats{};
-      for (Index r = begin, at = r * channels + c; r < end; ++r, at += channels)
-        store(out + at, (load(x + at, left) - mean[r - begin]) * inverse[r - begin] * gain + lift, left);
-    }
+    const auto write = [&](Index c, Index count) __attribute__((always_inline)) {
+      const Floats gain = weight ? load(weight + c, count) : Floats{} + 1, lift = bias ? load(bias + c, count) : Floats{};
+      const float* from = x + begin * channels + c;
+      float* to = out + begin * channels + c;
+      for (Index r = 0, pitch = channels; r < end - begin; ++r)
+        store(to + r * pitch, (load(from + r * pitch, count) - mean[r]) * inverse[r] * gain + lift, count);
+    };
+    for (Index c = 0; c < whole; c += lanes<float>) write(c, lanes<float>);
+    if (rest) write(whole, rest);
     finish(epilogue, out, channels, begin, end - begin);
   });
 }

@@ -113,6 +113,9 @@ class _Builder:
             self._write(step.op, self.aliases[args[0].number], sources, options)
             self.aliases.append(self.aliases[args[0].number])
             return
+        if results == [None]:  # it can only raise, as an assertion does
+            self.aliases.append(self.emit.effect(step.op, sources, None, options))
+            return
         single = None if step.packed or not isinstance(results[0], TensorMeta) else results[0]
         nodes = [self._call(step.op, sources, options, single)]
         if nodes[0].target is step.op:

@@ -145,12 +145,12 @@ class Signature:
         self.calls[derivative] = call
         return call
 
-    def pays(self, tensors: Tensors, calls: float) -> bool:
+    def pays(self, tensors: Tensors, calls: float, sizes_vary: bool) -> bool:
         """Whether a pass of that many such calls, with the trace that it takes, is no slower than a plain one."""
         forward = self._compiled_call(None, tensors)
         bound = forward(*tensors)[1]
-        if calls > 1 and not has_symbols(bound.variant) and is_graph(tensors):
-            return False  # the next batch has other numbers of atoms and edges
+        if sizes_vary and not has_symbols(bound.variant) and is_graph(tensors):
+            raise Unsupported("its trace holds for one number of atoms and edges only")
         sizes = bound.variant.sizes_of([tensor.shape for tensor in tensors]) or []
         if isinstance(forward, ReplayedCall) and forward.suits_graphs(bound, sizes):
             return calls > FEW_CALLS

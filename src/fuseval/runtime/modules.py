@@ -33,6 +33,7 @@ class Terms(NamedTuple):
     optimizations: Optimizations
     calls: float = math.inf  # of the model, that are expected in a pass
     graphs: bool = False
+    sizes_vary: bool = False  # from call to call, as a potential's do
 
 
 class ModuleCall(CallOverride):
@@ -105,7 +106,7 @@ class ModuleCall(CallOverride):
             given = spec, flattener, modes
             signature = Signature(self.as_written, *given, self.state, optimizations, entry, self.sealed, graphs)
             entry.pays = entry.pays or torch.are_deterministic_algorithms_enabled()
-            if not (entry.pays or signature.pays(flattener.tensors, self.terms.calls)):
+            if not (entry.pays or signature.pays(flattener.tensors, self.terms.calls, self.terms.sizes_vary)):
                 raise Unsupported("it was slower when compiled")
             entry.pays = True
             result = self._run(signature, flattener)

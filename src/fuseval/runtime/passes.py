@@ -246,7 +246,8 @@ class Pass[B: Batch]:
             allowed = Optimizations(kernels, winograd=kernels and self.workload.winograd, triton=True)
             calls = self.count * (self.workload.calls_per_batch or math.inf)
             sealed = self.workload.is_sealed(batch)
-            terms = Terms(possible_on(self.workload.device, allowed), calls, bool(self.options.graphs))
+            optimizations = possible_on(self.workload.device, allowed)
+            terms = Terms(optimizations, calls, bool(self.options.graphs), sizes_vary=self.workload.row_fusion)
             self.modules[route] = CompiledModules(self.workload.model, terms, route.skipped_module, sealed)
         modules = self.modules[route]
         if not modules.winograd:

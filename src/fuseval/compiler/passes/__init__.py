@@ -14,6 +14,7 @@ from ..nodes import remove_dead_nodes
 from ..printing import listing
 from ..triton import AROUND_PRODUCTS, append_step, fuse_for_triton
 from .contractions import use_contractions
+from .copies import use_copy_kernel
 from .epilogues import fuse_epilogues
 from .fourier import truncate_transforms
 from .gathers import multiply_fewer_rows
@@ -70,6 +71,7 @@ PASSES = [
     Pass("strides", lambda graph, _: follow_strides(graph), "kernels"),
     Pass("moments", lambda graph, _: use_moments(graph), "kernels"),
     Pass("epilogues", lambda graph, _: fuse_epilogues(graph), "kernels"),
+    Pass("copies", lambda graph, _: use_copy_kernel(graph), "kernels"),
     Pass("in place", lambda graph, _: write_in_place(graph), "kernels"),
 ]
 

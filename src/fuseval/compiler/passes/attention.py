@@ -1,5 +1,6 @@
 """The rules for attention: torch's op, and two products with a softmax between them."""
 
+import itertools
 import math
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from ...ops.nn import layers
-from ..nodes import absorbs, added, arguments_of, instead, is_tensor, name_of, shape_of, typed
+from .. import guards
+from ..internals import aten
+from ..nodes import Role, absorbs, added, arguments_of, instead, is_tensor, name_of, shape_of, typed
 from ..sizes import Shape, is_static, product
 from ..views import PERMUTE, RESHAPE
 from .layer_nodes import as_layer
@@ -52,16 +55,16 @@ def _as_attention(
 
 
 def written_out(node: fx.Node, weights: fx.Node, values: fx.Node) -> fx.Node | None:
-    """For the second product. The scores may be scaled by a number, and may then get a bias."""
+    """For the second product. The scores may be scaled by a number, and may then get biases."""
     softmax = _behind_reshapes(weights)
     shape = shape_of(softmax)
     if name_of(softmax) not in _FOR_NO_KEYS or len(softmax.users) > 1 or shape[-2:] != shape_of(weights)[1:]:
         return None
     if softmax.args[1] % len(shape) != len(shape) - 1:
         return None
-    scores, bias = _without_bias(softmax.args[0])
+    scores, biases = _without_biases(softmax.args[0])
     scores, scale = _without_scale(scores)
-    if not _is_product(scores, shape) or not typed(node, scores, bias):
+    if not _is_product(scores, shape) or not typed(node, scores, *(bias for bias, _ in biases)):
         return None
 
     batch = product(shape[:-3]), product(shape[-3:-2])
@@ -71,8 +74,17 @@ def written_out(node: fx.Node, weights: fx.Node, values: fx.Node) -> fx.Node | N
     def in_heads(x: Any) -> fx.Node:
         return reshaped(x, (*batch, *shape_of(x)[-2:]))
 
-    if bias and (len(shape) != 4 or batch != shape[:2]):
-        bias = in_heads(added(bias, Tensor.expand, bias, list(shape), shape=shape))
+    def spread(bias: fx.Node, whole: Shape) -> fx.Node:
+        if whole == (*batch, *shape[-2:]) and len(biases) == 1:  # the kernel broadcasts it
+            return bias
+        expanded = added(bias, Tensor.expand, bias, list(whole), shape=whole)
+        learns_sizes = node.graph.find_nodes(op="call_function", target=guards.bind)
+        expanded.meta["role"] |= (Role.STATE if learns_sizes else Role.CONTEXT).value
+        return reshaped(expanded, (*batch, *shape[-2:]))
+
+    bias = None
+    for term in itertools.starmap(spread, biases):
+        bias = added(term, aten.add.Tensor, bias, term, shape=shape_of(term)) if bias else term
     queries, keys = map(in_heads, scores.args)
     result = added(node, RESHAPE, node, [], shape=(*batch, *shape_of(node)[1:]))  # it only lends its shape
     turned = added(node, PERMUTE, keys, [0, 1, 3, 2])
@@ -97,11 +109,16 @@ def _is_product(node: fx.Node, shape: Shape) -> bool:
     return name_of(node) == "bmm" and len(node.users) == 1 and shape_of(node) == whole
 
 
-def _without_bias(scores: Any) -> tuple[fx.Node, fx.Node | None]:
-    if name_of(scores) != "add" or len(scores.users) > 1 or arguments_of(scores).get("alpha", 1) != 1:
-        return scores, None
-    source, bias = scores.args[:2]
-    return (source, bias) if is_tensor(bias) and len(shape_of(bias)) > 1 else (scores, None)
+def _without_biases(scores: Any) -> tuple[fx.Node, list[tuple[fx.Node, Shape]]]:
+    """Each with the shape that it is broadcast to. Shifted windows have two, with a reshape between them."""
+    total = _behind_reshapes(scores)
+    if name_of(total) != "add" or len(total.users) > 1 or arguments_of(total).get("alpha", 1) != 1:
+        return scores, []
+    source, bias = total.args[:2]
+    if not is_tensor(bias) or len(shape_of(bias)) < 2 or shape_of(source) != shape_of(total):
+        return scores, []
+    source, biases = _without_biases(source)
+    return source, [*biases, (bias, shape_of(total))]
 
 
 def _without_scale(scores: Any) -> tuple[fx.Node, float]:

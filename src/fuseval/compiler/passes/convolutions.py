@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...ops.nn import layers
+from ...ops.nn import copies, layers
 from ..analyses.rounding import is_delicate
 from ..internals import INVERSE_RFFT, RFFT, aten
 from ..nodes import Role, absorbs, added, instead, meta_of, shape_of, stage, typed
@@ -160,10 +160,10 @@ def _by_tap(weight: Tensor) -> Tensor:
 
 
 def _points(image: Tensor) -> Tensor:
-    return image.movedim(1, -1).flatten(0, -2)
+    return copies.contiguous(image.movedim(1, -1)).flatten(0, -2)
 
 
 def _shuffled(taps: Tensor, shape: Sequence[int]) -> Tensor:
     samples, channels, *grid = shape
     order = [axis + shift for axis in range(1, len(grid) + 1) for shift in (0, len(grid))]
-    return taps.permute(0, *order, -1).reshape(samples, *grid, channels).movedim(-1, 1)
+    return copies.repacked(taps.permute(0, *order, -1), [samples, *grid, channels]).movedim(-1, 1)

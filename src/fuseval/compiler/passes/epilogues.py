@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ...ops.nn import layers
+from ...ops.nn import copies, layers
 from ...ops.nn.epilogue import MOST_REGISTERS, NEVER, Instruction, Operand, encoded
 from ...ops.nn.primitives import Primitive, Reduction
 from ..emitter import FULL
@@ -19,7 +19,8 @@ from ..sizes import Dim, Inexact, Shape, magnitude, product, quotient, reshaped_
 from ..views import EXPAND, PERMUTE, RESHAPE, dense_strides, memory_order
 
 _FEWEST_CHANNELS = 8  # in the rows of a chain with no layer; torch is as fast on narrower ones
-_SLOW_IN_TORCH = "_safe_softmax", "var", "std"  # any other op gains nothing by itself
+# Any other op gains nothing by itself.
+_SLOW_IN_TORCH = "_safe_softmax", "var", "std", "gelu", "silu", "mish", "softplus"
 
 
 class _Unfit(Exception):
@@ -277,7 +278,7 @@ def _operand(node: fx.Node, read: _Read) -> fx.Node:
 
 
 def _permuted(operand: Tensor, shape: list[int], order: list[int]) -> Tensor:
-    return operand.expand(shape).permute(order).contiguous()
+    return copies.contiguous(operand.expand(shape).permute(order))
 
 
 def _assemble(ops: Sequence[_Op], result: Any, has_layer: bool) -> tuple[list[_Read], Tensor | None]:

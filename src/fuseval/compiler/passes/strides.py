@@ -11,7 +11,7 @@ from torch import fx
 
 from ..families import Family, family_of
 from ..nodes import is_tensor, meta_of, name_of, shape_of
-from ..sizes import Dim, Inexact, contiguous, reshaped_strides
+from ..sizes import Dim, Inexact, contiguous, magnitude, product, reshaped_strides
 from ..views import PERMUTE, RESHAPE, SELECT, SLICE, dense_strides, memory_order
 
 _KEEP_THE_ORDER = "cat", "pad", "constant_pad_nd", "upsample", "avg_pool", "slice_scatter", "_interpolated"
@@ -42,6 +42,9 @@ def _strides(node: Any, sources: list[fx.Node]) -> Sequence[Dim]:
             source for source in sources if shape_of(source) == shape_of(node) and 0 not in meta_of(source).strides
         ]
         return dense_strides(shape_of(node), memory_order(meta_of(whole[0]))) if whole else meta_of(node).strides
+    if name_of(node) == "cat":  # our copy follows the largest part that is no broadcast
+        parts = [meta_of(source) for source in sources]
+        first = max(parts, key=lambda part: (0 not in part.strides, magnitude(product(part.shape))))
     if name_of(node).startswith(_KEEP_THE_ORDER) and len(first.shape) == len(shape_of(node)):
         return dense_strides(shape_of(node), memory_order(first))
     return meta_of(node).strides

@@ -205,7 +205,7 @@ class Recorder(DispatchMode):
             if not varies:
                 self.reads_weights = True
                 return result  # a constant, which shows in the arguments that it leads to
-            if not all(isinstance(item, int) for item in results):
+            if result is not None and not all(isinstance(item, int) for item in results):
                 refuse(f"the model reads a number on the host that depends on its input ({op})")
         elif schema.name == "_conj":
             results = [results[0].resolve_conj()]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import cpu_kernels
+from .copies import contiguous
 
 Ints = Sequence[int]
 # The shape and the strides with which the result views that memory, so that an image can be channels-last; and the
@@ -46,7 +47,7 @@ def dense(shape: Ints) -> Result:
 def _start(result: Result, like: Tensor) -> tuple[Tensor, tuple[Tensor | None, list[Tensor]]]:
     """The memory to write, and the epilogue as the kernels take it."""
     shape, strides, code, operands = result
-    return like.new_empty_strided(shape, strides), (code, [operand.contiguous() for operand in operands])
+    return like.new_empty_strided(shape, strides), (code, list(map(contiguous, operands)))
 
 
 def pointwise(result: Result, channels: int) -> Tensor:
@@ -74,9 +75,7 @@ def paired(packed: Tensor, depth: int) -> Tensor:
 def linear(result: Result, x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tensor:
     """`x @ matrix + bias` for `(M, K)` rows."""
     out, epilogue = _start(result, x)
-    cpu_kernels().linear(
-        out, epilogue, x.contiguous(), packed, _plain(bias), *x.shape, columns, packed.dtype != x.dtype
-    )
+    cpu_kernels().linear(out, epilogue, contiguous(x), packed, _plain(bias), *x.shape, columns, packed.dtype != x.dtype)
     return out
 
 
@@ -99,7 +98,7 @@ def mix_planes(result: Result, x: Tensor, weight: Tensor, bias: Tensor | None) -
 def along(x: Tensor, matrix: Tensor, axis: int) -> Tensor:
     """Multiply each line of `x` along an axis by a `(new length, length)` matrix. The layout in memory stays."""
     order = sorted(range(x.dim()), key=x.stride, reverse=True)
-    x = x.permute(order).contiguous()
+    x = contiguous(x.permute(order))
     at = order.index(axis % x.dim())
     lines = x.view(math.prod(x.shape[:at]), x.shape[at], math.prod(x.shape[at + 1 :]))
     result = dense([*x.shape[:at], len(matrix), *x.shape[at + 1 :]])
@@ -154,7 +153,7 @@ def convolution(
 ) -> Tensor:
     """`geometry` holds, in int64, the extent that the filters were packed for and then `convolution_geometry`."""
     out, epilogue = _start(result, x)
-    points = x.movedim(1, -1).contiguous()
+    points = contiguous(x.movedim(1, -1))
     cpu_kernels().convolution(out, epilogue, points, packed, _plain(bias), geometry, *x.shape[:2], outputs)
     return out
 
@@ -162,7 +161,7 @@ def convolution(
 def depthwise(result: Result, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Tensor) -> Tensor:
     """A convolution with a `(taps, channels)` filter for each channel. `geometry` is `convolution_geometry`."""
     out, epilogue = _start(result, x)
-    cpu_kernels().depthwise(out, epilogue, x.movedim(1, -1).contiguous(), weight, _plain(bias), geometry, *x.shape[:2])
+    cpu_kernels().depthwise(out, epilogue, contiguous(x.movedim(1, -1)), weight, _plain(bias), geometry, *x.shape[:2])
     return out
 
 
@@ -171,7 +170,7 @@ def moments(x: Tensor, points: int, groups: int, members: int) -> tuple[Tensor, 
     channels = groups * members
     samples = x.numel() // (points * channels)
     mean, variance = x.new_empty(2, samples, channels)
-    cpu_kernels().moments(mean, variance, x.contiguous(), samples, points, channels, members)
+    cpu_kernels().moments(mean, variance, contiguous(x), samples, points, channels, members)
     return mean[:, ::members], variance[:, ::members]
 
 
@@ -180,7 +179,7 @@ def group_norm(
 ) -> Tensor:
     out, epilogue = _start(result, x)
     samples, channels, *grid = x.shape
-    points = x.movedim(1, -1).contiguous()
+    points = contiguous(x.movedim(1, -1))
     sizes = samples, math.prod(grid), channels, groups
     cpu_kernels().group_norm(out, epilogue, points, _plain(weight), _plain(bias), *sizes, epsilon)
     return out
@@ -190,7 +189,7 @@ def layer_norm(
     result: Result, x: Tensor, weight: Tensor | None, bias: Tensor | None, channels: int, epsilon: float
 ) -> Tensor:
     out, epilogue = _start(result, x)
-    inputs = x.contiguous(), _plain(weight), _plain(bias)
+    inputs = contiguous(x), _plain(weight), _plain(bias)
     cpu_kernels().layer_norm(out, epilogue, *inputs, x.numel() // channels, channels, epsilon)
     return out
 
