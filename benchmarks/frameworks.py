@@ -219,18 +219,18 @@ def chgnet(path, batch_size=8):
     return model, loader, own
 
 
-def _tensornet(units=16):
+def _matgl_potential(network="TensorNet", units=16):
+    import matgl.models
     from matgl.apps.pes import Potential
-    from matgl.models import TensorNet
 
+    options = {"threebody_cutoff": 3.0} if network != "TensorNet" else {"units": units, "use_warp": False}
     torch.manual_seed(0)
-    return Potential(
-        TensorNet(tuple(SPECIES), units=units, cutoff=4.0, is_intensive=False, use_warp=False), data_std=20.0
-    ).eval()
+    model = getattr(matgl.models, network)(tuple(SPECIES), cutoff=4.0, is_intensive=False, **options)
+    return Potential(model, data_std=20.0).eval()
 
 
-def matgl(path, batch_size=8, units=16):
-    """An untrained TensorNet, called on the batches of the package's collate function."""
+def matgl(path, batch_size=8, units=16, network="TensorNet"):
+    """An untrained model, called on the batches of the package's collate function."""
     from matgl.ext.ase import Atoms2Graph
     from matgl.graph.data import collate_fn_pes
 
@@ -241,7 +241,7 @@ def matgl(path, batch_size=8, units=16):
         labels = {"energies": energy, "forces": forces, "stresses": stress}
         items.append((graph, lattice, torch.tensor(state).float(), labels))
     loader = torch.utils.data.DataLoader(items, batch_size, collate_fn=collate_fn_pes)
-    model = _tensornet(units)
+    model = _matgl_potential(network, units)
 
     def step(batch):
         graph, lattices, state, energy, forces, stress = batch
@@ -357,7 +357,7 @@ def saved(kind, path, folder):
     elif kind in ("nequip", "allegro"):
         return _nequip_package(kind, path, folder)
     elif kind == "matgl":
-        _tensornet().save(target)
+        _matgl_potential().save(target)
     return {"sevenn": "7net-0", "chgnet": "chgnet"}.get(kind, target)
 
 

@@ -184,3 +184,15 @@ def test_a_packages_own_loader(every_optimization, cells, name, tune):
     per_atom = name in ("chgnet", "matgl")
     evaluator = AtomisticEvaluator(model, loader, targets, ["mae"], "average", per_atom, tune=tune)
     assert evaluator() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("cells", [False], indirect=True)
+@pytest.mark.parametrize(("network", "compiled"), [("M3GNet", "MODULES"), ("CHGNet", "CALL")])
+def test_matgls_networks_with_triplets(every_optimization, cells, network, compiled):
+    pytest.importorskip("matgl")
+    model, loader, own = frameworks.matgl(cells, 4, network=network)
+    evaluator = AtomisticEvaluator(model, loader, frameworks.TARGETS, metrics=["mae"])
+    expected = {name: value for name, value in own().items() if name.endswith("mae")}
+    for _ in range(2):
+        assert evaluator() == pytest.approx(expected, rel=1e-5)
+    assert scope(evaluator) == compiled, evaluator.explain()

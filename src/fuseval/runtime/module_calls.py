@@ -23,7 +23,7 @@ from .cache import Entry
 from .gradients import Derivative, Differentiable, PausedCall, attached, gradients_of
 from .graphs import Graphs
 from .nests import Builder, Flattener, Spec
-from .plan import ATTACHMENT_SECONDS, CLEARLY_SLOWER, FEW_CALLS, LOOK_SECONDS_PER_STEP, first_not_slower
+from .plan import ATTACHMENT_SECONDS, BACKWARD_GAIN, FEW_CALLS, LOOK_SECONDS_PER_STEP, first_not_slower
 from .planner import has_symbols, now, serves_real_batches
 from .replaying import ReplayedCall
 from .splitting import SplitCall
@@ -124,6 +124,7 @@ class Signature:
         self.graphs = graphs
         self.calls: dict[Derivative | None, CompiledCall] = {}  # with the backward pass for a derivative, or with none
         self.refused: set[Derivative] = set()
+        self._lost_looks = 0
         self.counted = 0  # of its `looks`, as setbacks
         self.witnesses: dict[Bound, WeightWitness] = {}
 
@@ -140,8 +141,10 @@ class Signature:
         variants = self.entry.variants[derivative]
         call = kind(function, inputs_of(tensors), self.state, optimizations, variants, grown, vet=self._vet)
         if pieces := pieces_of(tensors):
-            with contextlib.suppress(GuardFailure, ModelError):  # if they show too little, the whole call is traced
+            try:
                 call.look(pieces[0], pieces[1:], serves_real_batches)
+            except (GuardFailure, ModelError):  # they show too little, so the whole call is traced
+                self._lost_looks += 1
         self.calls[derivative] = call
         return call
 
@@ -164,10 +167,12 @@ class Signature:
                 (self._compiled_outputs if compiled else self._function)(*inputs)
             finally:
                 self.state.restore()
-            return now(self.device) - begin + (look + ATTACHMENT_SECONDS * has_backward) * compiled
+            took = now(self.device) - begin
+            if not compiled:
+                return took
+            return (took / BACKWARD_GAIN + ATTACHMENT_SECONDS if has_backward else took) + look
 
-        # A backward pass gains more than the forward pass that is timed.
-        return first_not_slower([True, False], seconds, margin=CLEARLY_SLOWER if has_backward else 1)
+        return first_not_slower([True, False], seconds, margin=1)
 
     @property
     def replays(self) -> bool:
@@ -175,8 +180,8 @@ class Signature:
 
     @property
     def looks(self) -> int:
-        """The traces that have led to a program, beyond the first of the call and of each derivative."""
-        return sum(max(0, call.looks - 1) for call in self.calls.values())
+        """The traces beyond the one that the call, and each derivative, needs in any case."""
+        return self._lost_looks + sum(max(0, call.looks - 1) for call in self.calls.values())
 
     def _function(self, *tensors: Tensor) -> tuple[Tensors, Results]:
         if recorder := active_recorder():

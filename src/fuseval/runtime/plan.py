@@ -33,11 +33,12 @@ READ_AHEAD_BYTES = 8 << 20  # of batches that wait to be merged
 # Failed runs of a program that are put up with: these, and one for every two that succeed.
 SPARE_FAILURES = 2
 # Another trace of a module is repaid by so many of its compiled calls, or by calls on so many bytes.
-CALLS_PER_LOOK = 4
-BYTES_PER_LOOK = 2 << 20
+CALLS_PER_LOOK = 16
+BYTES_PER_LOOK = 8 << 20
 # What each pass spends on a module's trace, for each step, where the tensors are small.
 LOOK_SECONDS_PER_STEP = 8e-5
-ATTACHMENT_SECONDS = 1e-3  # of Python, to tie a module's call into autograd's graph and to start its backward pass
+BACKWARD_GAIN = 1.3  # by which a module with its backward pass gains more than the forward pass that is timed
+ATTACHMENT_SECONDS = 2e-3  # of Python, to tie a module's call into autograd's graph and to start its backward pass
 MOST_LAYOUTS = 32  # of batches in a pass, or of a module's arguments. Further ones run as written
 
 

@@ -49,7 +49,7 @@ def convolution(
     if groups == outputs == 1 and inputs >= _WINOGRAD_CHANNELS:
         return _to_one_channel(node, x, weight, bias, _indices(geometry))
     transforms = winograd and not is_delicate(node) and inputs >= _WINOGRAD_CHANNELS
-    extent = layers.transformed(size, stride) if transforms else (1, 1)
+    extent = layers.transformed(size, stride, shape_of(node)[2:]) if transforms else (1, 1)
     if groups > 1 and (groups > _FEW_GROUPS or extent == (1, 1)):
         return None
     packed = added(node, layers.pack_filters, added(node, _ungrouped, weight, groups), extent)

@@ -117,10 +117,13 @@ def complex_bmm(a: Tensor, b: Tensor) -> Tensor:
     return torch.add(products[:, 0], products[:, 1], alpha=1j)
 
 
-def transformed(size: Ints, stride: Ints) -> tuple[int, int]:
-    """The taps along the last two axes that go through Winograd's transform: 3, 5 or 7 on a line or a square."""
+def transformed(size: Ints, stride: Ints, grid: Ints) -> tuple[int, int]:
+    """The taps along the last two axes that go through Winograd's transform: 3, 5 or 7 on a line or a square.
+
+    None do if the result's `grid` is so small that a tile takes as many multiplications as all its taps.
+    """
     (height, width), (down, across) = (1, *size)[-2:], (1, *stride)[-2:]
-    if width not in _POINTS or across != 1:
+    if width not in _POINTS or across != 1 or width * grid[-1] <= _POINTS[width]:
         return 1, 1
     return height if (height, down) == (width, 1) else 1, width
 
