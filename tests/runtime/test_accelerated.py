@@ -354,3 +354,81 @@ def test_rows_shared_among_threads_give_the_same_result(monkeypatch):
         got = model(x)
     close(got, expected)
     assert got.is_contiguous()
+
+
+def test_a_count_of_rows_is_verified_for_each_value():
+    class Padding(Layer):
+        def forward(self, h, e, edges, count):
+            return super().forward(h, e, edges, count)[0] * (2 if count % 7 == 0 else 1)
+
+    layer = Padding()
+    twin = copy.deepcopy(layer)
+    with torch.no_grad(), accelerated(layer):
+        for atoms in (300, 302, 310, 301, 308):
+            inputs = graph(atoms)
+            close(layer(*inputs), twin(*inputs))
+
+
+def test_a_weight_that_only_the_backward_pass_reads():
+    class Reversal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, alpha):
+            ctx.alpha = alpha[0]
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * -ctx.alpha, None
+
+    class Reversed(Net):
+        def forward(self, x, condition, t):
+            return super().forward(Reversal.apply(x, [self.alpha]), condition, t)
+
+    model = Reversed()
+    model.register_buffer("alpha", torch.ones(()))
+    twin = copy.deepcopy(model)
+    x, condition, t = arguments()
+    x.requires_grad_()
+    with accelerated(model):
+        for alpha in (1, 0.5, 0.5, 0.25):
+            close(*(torch.autograd.grad(m(x, condition, t).sum(), x) for m in (model, twin) if m.alpha.fill_(alpha)))
+
+
+def test_a_backward_pass_frees_what_its_program_kept(monkeypatch):
+    kept = []
+    start = Program.until_the_pause
+    monkeypatch.setattr(Program, "until_the_pause", lambda *args: kept.append(start(*args)) or kept[-1])
+    layer = Layer()
+    losses = []
+    with accelerated(layer):
+        for _ in range(3):
+            inputs = graph(300)
+            losses.append(layer(*inputs)[0].sum())
+            torch.autograd.grad(losses[-1], inputs[0])
+        references = [weakref.ref(paused.resume) for paused in kept]
+        kept.clear()
+        assert len(references) == 3 and not any(reference() for reference in references)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    layer = Layer()
+    inputs = graph(300)
+    with accelerated(layer):
+        for _ in range(2):
+            assert not torch.autograd.grad(layer(*inputs)[0].sgn().sum(), inputs[0])[0].any()
+
+
+def test_an_error_that_the_module_catches_is_a_branch():
+    class Whitening(nn.Module):
+        def forward(self, x):
+            covariance = x.mT @ x
+            try:
+                factor = torch.linalg.cholesky(covariance)
+            except torch.linalg.LinAlgError:
+                factor = torch.linalg.cholesky(covariance + torch.eye(4))
+            return (x @ factor).tanh() * 2
+
+    model = Whitening()
+    with torch.no_grad(), accelerated(model):
+        for x in (torch.zeros(6, 9, 4), torch.randn(6, 9, 4), torch.randn(6, 9, 4), torch.zeros(6, 9, 4)):
+            close(model(x), Whitening()(x))

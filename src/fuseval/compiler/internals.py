@@ -124,6 +124,16 @@ def is_batched(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
 
 
+def is_implicit_zero(tensor: Tensor) -> bool:
+    """Whether it has no memory, as the gradient through `sgn` has none."""
+    return tensor._is_zerotensor()
+
+
+def retains_graph() -> bool:
+    """Whether the running backward pass may be repeated."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def has_own_gradient_rules(tensor: Tensor) -> bool:
     """Whether autograd does more for it than add up its gradient: it has a history, or hooks."""
     return tensor.grad_fn is not None or bool(tensor._backward_hooks)

@@ -1,6 +1,6 @@
 """What is guessed about a module's tensors from their shapes. A wrong guess costs speed, and changes no value."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -56,11 +56,16 @@ def _row_shape(tensor: Tensor) -> torch.Size:
     return tensor.shape[:1] if _row_axis(tensor) else tensor.shape[1:]
 
 
-def inputs_of(tensors: Tensors) -> list[Input]:
+def inputs_of(tensors: Tensors, counted: Sequence[int]) -> list[Input]:
+    """The module is told the number of rows of the `counted` tensors, so each of those numbers is verified."""
     most = max(map(row_count, tensors))
+    exact = {row_count(tensors[number]) for number in counted}
     return [
-        Input(rows=Rows("samples", _row_axis(t)) if row_count(t) == most > 0 else None, ranged=has_many_rows(t))
-        for t in tensors
+        Input(
+            rows=Rows("samples", _row_axis(tensor)) if row_count(tensor) == most > 0 else None,
+            ranged=has_many_rows(tensor) and row_count(tensor) not in exact,
+        )
+        for tensor in tensors
     ]
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import Bound, CompiledCall, GuardFailure
-from ..compiler.internals import is_batched, is_gradient_wanted, without_autocast
+from ..compiler.internals import is_batched, is_gradient_wanted, is_implicit_zero, retains_graph, without_autocast
 from ..compiler.program import Paused, Sizes, Tensors
 
 Plain = Callable[[Tensors], Tensors]  # runs under autograd, on inputs that are leaves
@@ -69,8 +69,10 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        call: Differentiable = ctx.call
         sources = ctx.saved_tensors
+        call: Differentiable = ctx.call
+        if not retains_graph():
+            del ctx.call  # it holds what a paused program has kept, which autograd does not free
         count = len(sources) - len(call.parameters)
         nodes = enumerate(node for node, _ in ctx.next_functions)
         wanted = tuple(at for at, node in nodes if is_gradient_wanted(node) and sources[at].requires_grad)
@@ -90,7 +92,7 @@ class _Attach(torch.autograd.Function):
         inputs = [*sources[:count], *(gradients[at] for at in present)]
         with call.as_it_was():
             values = None
-            if call.compiled and wanted[-1] < count and not any(map(is_batched, inputs)):
+            if call.compiled and not any(is_batched(value) or is_implicit_zero(value) for value in inputs):
                 values = call.compiled(Derivative(wanted, present), inputs[:count], inputs[count:])
             values = values or derivative([value if is_batched(value) else value.detach() for value in inputs], False)
         if torch.is_grad_enabled():  # create_graph=True

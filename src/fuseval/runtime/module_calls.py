@@ -139,7 +139,8 @@ class Signature:
             function = functools.partial(self._with_gradients, derivative)
             kind = PausedCall
         variants = self.entry.variants[derivative]
-        call = kind(function, inputs_of(tensors), self.state, optimizations, variants, grown, vet=self._vet)
+        inputs = inputs_of(tensors, self.row_counts)
+        call = kind(function, inputs, self.state, optimizations, variants, grown, vet=self._vet)
         if pieces := pieces_of(tensors):
             try:
                 call.look(pieces[0], pieces[1:], serves_real_batches)
@@ -230,17 +231,25 @@ class Signature:
     def has_same_weights(self) -> bool:
         return all(witness.is_unchanged() for witness in self.witnesses.values())
 
+    def _run(self, derivative: Derivative | None, tensors: Tensors) -> tuple[Any, Bound]:
+        """From its first run on, the weights of a program are watched."""
+        result, bound = self._compiled_call(derivative, tensors)(*tensors)
+        if bound not in self.witnesses:
+            is_live = self.device.type != "cpu" and not bound.recording.reads_weights
+            values = not is_live or any(bound.recording.structure.outputs_need_grad)
+            self.witnesses[bound] = WeightWitness(bound.recording.weights, values)
+        return result, bound
+
     def _compiled_outputs(self, *tensors: Tensor) -> tuple[Tensors, Bound]:
-        outputs, bound = self._compiled_call(None, tensors)(*tensors)
+        outputs, bound = self._run(None, tensors)
         return _laid_out(_owned(outputs, bound), bound), bound
 
     def _started(self, derivative: Derivative | None, tensors: Tensors) -> Started | None:
         """None if no program gives that derivative."""
         if derivative is None or derivative in self.refused:
             return None
-        inputs = [tensor.detach() for tensor in tensors]
         try:
-            return Started(derivative, *self._compiled_call(derivative, inputs)(*inputs))
+            return Started(derivative, *self._run(derivative, [tensor.detach() for tensor in tensors]))
         except GuardFailure:
             return None
         except Unsupported:
@@ -258,10 +267,6 @@ class Signature:
         else:
             outputs, bound = self._compiled_outputs(*tensors)
         results: Results = bound.recording.structure
-        if bound not in self.witnesses:
-            is_live = self.device.type != "cpu" and not bound.recording.reads_weights
-            values = not is_live or any(results.outputs_need_grad)
-            self.witnesses[bound] = WeightWitness(bound.recording.weights, values)
         for tensor, before, after in zip(tensors, self.need_grad, results.inputs_need_grad, strict=True):
             if before != after:
                 tensor.requires_grad_(after)
@@ -293,7 +298,8 @@ class Signature:
     def _gradients(
         self, started: Started | None, derivative: Derivative, tensors: Tensors, cotangents: Tensors
     ) -> Tensors | None:
-        if not self.has_same_weights():
+        if derivative.wanted[-1] >= len(tensors) or not self.has_same_weights():
+            self.entry.derivative = None
             return None
         if started is None or started.derivative != derivative:
             started = self._started(derivative, tensors)

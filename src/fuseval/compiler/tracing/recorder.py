@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..errors import GuardFailure, LazyInit, Unsupported
+from ..errors import GuardFailure, LazyInit, ModelError, Unsupported, describe
 from ..internals import (
     ITEM,
     DispatchMode,
@@ -81,6 +81,13 @@ def refuse(reason: str, kind: type[Unsupported] = Unsupported) -> NoReturn:
         raise kind(reason)
     recorder.refusal = recorder.refusal or (kind, located(reason, recorder.location))
     raise kind(reason)
+
+
+def raised(error: Exception, location: Location | None) -> tuple[type[Unsupported], str]:
+    """The refusal for an error inside the model."""
+    if "not allocated yet" in str(error) or "Cannot access data pointer" in str(error):
+        return Unsupported, located("the model reads a tensor's memory on the host", location)
+    return ModelError, located(f"the model raised while it was traced ({describe(error)})", location)
 
 
 def _is_custom_with_indices(op: Any, arguments: Any) -> bool:
@@ -190,7 +197,7 @@ class Recorder(DispatchMode):
 
         device = None
         if not (varies and self.expected):
-            result = direct_call(op)(*values, **dict(zip(kwargs, options, strict=True)))
+            result = self._computed(op, values, dict(zip(kwargs, options, strict=True)), varies)
         elif schema.view:  # slices and splits depend on the size in ways that no guess captures
             device = args[0].device
             result = direct_call(op)(_on_meta(values[0]), *values[1:], **kwargs)
@@ -205,7 +212,8 @@ class Recorder(DispatchMode):
             if not varies:
                 self.reads_weights = True
                 return result  # a constant, which shows in the arguments that it leads to
-            if result is not None and not all(isinstance(item, int) for item in results):
+            is_assertion = result is None and op.namespace == "aten"
+            if not is_assertion and not all(isinstance(item, int) for item in results):
                 refuse(f"the model reads a number on the host that depends on its input ({op})")
         elif schema.name == "_conj":
             results = [results[0].resolve_conj()]
@@ -223,6 +231,16 @@ class Recorder(DispatchMode):
                 memory = memories[0] if schema.view else Memory(varies, writable=True)
                 results[position] = self._wrap(item, device or item.device, memory, first + position)
         return type(result)(results) if packed else results[0]
+
+    def _computed(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], varies: bool) -> Any:
+        """An error tells of values too, and the model may catch it, as around a Cholesky factorization."""
+        try:
+            return direct_call(op)(*args, **kwargs)
+        except Exception as error:
+            self.reads_weights |= not varies
+            if varies and not schema_of(op).view:
+                self.refusal = self.refusal or raised(error, self.location)
+            raise
 
     def _vet(self, op: Any, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Traced | None:
         """What the op writes to, if any."""

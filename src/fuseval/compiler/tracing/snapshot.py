@@ -97,7 +97,10 @@ class _Slots(_Entries):
                 yield ABSENT
 
     def set(self, name: str, value: Any) -> None:
-        self.slots[name].__set__(self.owner, value)
+        if value is ABSENT:
+            self.slots[name].__delete__(self.owner)
+        else:
+            self.slots[name].__set__(self.owner, value)
 
 
 def _are_equal_scalars(a: Any, b: Any) -> bool:
@@ -341,7 +344,7 @@ def _state_of(thing: Any) -> Any:
 def _put_back(container: Any, entries: dict[Any, Any]) -> None:
     if isinstance(container, _Entries):
         for (name, value), present in zip(entries.items(), list(container), strict=True):
-            if value is not present and value is not ABSENT:
+            if value is not present and (value is not ABSENT or isinstance(container, _Slots)):
                 container.set(name, value)
     elif isinstance(container, dict):
         for key in container.keys() - entries.keys():

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from ...ops.devices import fetched
-from ..errors import LazyInit, ModelError, Unsupported, describe
+from ..errors import LazyInit, ModelError, Unsupported
 from ..generators import get_state, owns_global_generators, same_state, set_state
 from ..internals import sets_attributes, tree_flatten, uncompiled
 from .functions import Functions
-from .recorder import Recorder, is_writable
+from .recorder import Recorder, is_writable, raised
 from .snapshot import ABSENT, Change, Snapshot
-from .trace import INPUT, Trace, located
+from .trace import INPUT, Trace
 
 # Takes tensors. Returns the tensors of its result, and anything that describes the rest of it.
 Function = Callable[..., tuple[Sequence[Tensor], Any]]
@@ -137,17 +137,11 @@ def _run_recorded(function: Function, inputs: Inputs, functions: Functions) -> t
             outputs, structure = function(*traced)
         result = recorder.add_outputs(outputs), structure
     except Exception as error:
-        recorder.refusal = recorder.refusal or _cause(error, recorder)
+        recorder.refusal = recorder.refusal or raised(error, recorder.location)
     if recorder.refusal:
         kind, reason = recorder.refusal
         raise kind(reason)
     return result
-
-
-def _cause(error: Exception, recorder: Recorder) -> tuple[type[Unsupported], str]:
-    if "not allocated yet" in str(error) or "Cannot access data pointer" in str(error):
-        return Unsupported, located("the model reads a tensor's memory on the host", recorder.location)
-    return ModelError, located(f"the model raised while it was traced ({describe(error)})", recorder.location)
 
 
 def _sorted_changes(state: Snapshot, inputs: Inputs | None, read: set[int]) -> tuple[list[str], list[str], list[str]]:
