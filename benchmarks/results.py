@@ -135,7 +135,7 @@ def chart(calls, setting):
     axis.set_yticks(range(len(calls)), list(calls))
     axis.set(xlabel="speed-up of a validation call", title=setting, ylim=(len(calls) - 0.5, -0.7))
     axis.spines[["top", "right"]].set_visible(False)
-    axis.legend(frameon=False, loc="upper right")
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
     figure.savefig(HERE.parent / "docs" / "speed.png", dpi=90)
 
 
