@@ -21,7 +21,8 @@ from .captures import can_capture, is_capturing
 from .explanation import Explanation, Section, optimizations_of
 from .graphs import REPLAYED
 from .isolation import roots_of
-from .module_calls import Modes, Signature, TooSmall, runs_as_written
+from .modes import Modes, runs_as_written
+from .module_calls import Signature, TooSmall
 from .nests import Flattener, flattened
 from .plan import BYTES_PER_LOOK, CALLS_PER_LOOK, MOST_LAYOUTS, SPARE_FAILURES, Scope
 from .planner import possible_on
