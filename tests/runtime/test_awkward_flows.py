@@ -176,7 +176,7 @@ ZOO = {
     "asserts on t": (lambda m, v, x, c, t: v if t.max() <= 1 else None, EVERYTHING),
     "asserts on x": (lambda m, v, x, c, t: v if x.isfinite().all() else None, EVERYTHING),
     "assertion op": (lambda m, v, x, c, t: torch._assert_async(v.abs().max() < 99, "large") or v, WHOLE),
-    "matrix inverse": (lambda m, v, x, c, t: v @ (c.mT @ c + torch.eye(8)).inverse(), WHOLE),
+    "matrix inverse": (lambda m, v, x, c, t: v @ (c.mT @ c + torch.eye(8, device=c.device)).inverse(), WHOLE),
     "tolist": (lambda m, v, x, c, t: v * t.flatten().tolist()[0], STEPS_DOWN),
     "numpy": (lambda m, v, x, c, t: v + torch.from_numpy(np.sin(x.numpy())), STEPS_DOWN),
     "boolean index": (lambda m, v, x, c, t: v + x[x > 0].sum() / 50, None),

@@ -48,12 +48,15 @@ ALWAYS_INLINE V power(V x, V y) {
 }
 
 // x / (1 + e⁻ᶻ)
+template <class V>
+ALWAYS_INLINE V over_logistic(V x, V z) { return x / (1 + exponential(-z)); }
+
+#ifdef __FMA__  // without it, rounding z log₂ e would cost up to nine ulps
 ALWAYS_INLINE Floats over_logistic(Floats x, Floats z) {
   constexpr float overflows = -128 * M_LN2, vanishes = 64;
   return x / (1 + power_of_two(at_most(at_least(z, overflows), vanishes), -M_LOG2E));
 }
-
-ALWAYS_INLINE Doubles over_logistic(Doubles x, Doubles z) { return x / (1 + exponential(-z)); }
+#endif
 
 // log₂ of the tail is a polynomial, fitted for the least error in x Φ(x), 2e-8. It keeps falling beyond the fit.
 ALWAYS_INLINE Floats normal_cdf(Floats x) {
