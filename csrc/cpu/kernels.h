@@ -39,9 +39,10 @@ using Axes = std::array<Index, 4>;    // the shape or the strides of matrices wi
 // Applies an epilogue to `count` rows of `out`, from `first` on and `step` apart.
 void finish(const Epilogue& epilogue, float* out, Index channels, Index first, Index count, Index step = 1);
 
-// An epilogue with no layer before it.
 using Sizes = std::vector<Index>;
 void copy(Out<float> out, In<float> x, const Sizes& shape, const Sizes& out_strides, const Sizes& strides);
+
+// An epilogue with no layer before it.
 void pointwise(Out<float> out, const Epilogue& epilogue, Index rows, Index channels);
 
 // In these three, the untyped tensors have the type of `out`: float32, or float64 with no epilogue.

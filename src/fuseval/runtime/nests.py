@@ -31,7 +31,8 @@ class Flattener:
     def __init__(
         self, tensors: Sequence[Tensor] = (), containers: Sequence[Any] = (), counted: Sequence[int] = ()
     ) -> None:
-        self.counted: list[int] = []  # those that an integer was found for
+        self.counted = counted
+        self.integers: set[int] = set()  # the other ones that it has met
         self._counts = {row_count(tensors[number]): number for number in reversed(counted)}
         self.tensors = list(tensors)
         self.containers = list(containers)
@@ -50,9 +51,10 @@ class Flattener:
         kind = type(value)
         if isinstance(value, Tensor):
             return "tensor", self._number(value, self.tensors)
-        if kind is int and value in self._counts:
-            self.counted.append(self._counts[value])
-            return "count", self._counts[value]
+        if kind is int:
+            if value in self._counts:
+                return "count", self._counts[value]
+            self.integers.add(value)
         if isinstance(value, _CONSTANTS):
             return "constant", kind, value
         if kind is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
@@ -74,7 +76,8 @@ def flattened(arguments: Any) -> tuple[Spec, Flattener]:
     """With the integers that count atoms or edges tied to a tensor, so that one spec serves all batches."""
     first = Flattener()
     spec = first.spec(arguments)
-    if not (counted := [number for number, tensor in enumerate(first.tensors) if has_many_rows(tensor)]):
+    counted = [n for n, x in enumerate(first.tensors) if has_many_rows(x) and row_count(x) in first.integers]
+    if not counted:
         return spec, first
     second = Flattener(first.tensors, counted=counted)
     return second.spec(arguments), second

@@ -6,7 +6,7 @@ A message `cat([h[i], h[j], e]) @ W` becomes `(h @ W1)[i] + (h @ W2)[j] + e @ W3
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch import fx
 
@@ -73,16 +73,19 @@ def _gathered_later(node: fx.Node, x: Any, weights: fx.Node) -> fx.Node | None:
         return None
     if any(len(shape_of(piece)) != 2 for piece in pieces):  # `cat` skips an empty vector
         return None
-    terms = []
-    start = 0
+    factors: list[Any] = []  # each gather by itself, and the pieces between them joined
     for gathered, run in itertools.groupby(pieces, _is_gathered):
-        for piece in run if gathered else [_joined(list(run), 1)]:
-            own = _part(weights, 0, start, start := start + shape_of(piece)[1])
-            if gathered:
-                table, *where = cast(Any, piece.args)
-                terms.append(added(node, INDEX_SELECT, _product(table, own), *where, shape=shape_of(node)))
-            else:
-                terms.append(_product(piece, own))
+        alike = list(run)
+        factors += alike if gathered else [_joined(alike, 1)]
+    cuts = itertools.accumulate((shape_of(factor)[1] for factor in factors), initial=0)
+    terms = []
+    for factor, (start, stop) in zip(factors, itertools.pairwise(cuts), strict=True):
+        own = _part(weights, 0, start, stop)
+        if _is_gathered(factor):
+            table, *where = factor.args
+            terms.append(added(node, INDEX_SELECT, _product(table, own), *where, shape=shape_of(node)))
+        else:
+            terms.append(_product(factor, own))
     return functools.reduce(lambda total, term: added(node, _ADD, total, term, shape=shape_of(node)), terms)
 
 

@@ -63,6 +63,8 @@ class _Entries:
         return map((self.owner if isinstance(self.owner, dict) else vars(self.owner)).get, self.names)
 
     def set(self, name: str, value: Any) -> None:
+        if value is ABSENT:
+            return
         if isinstance(self.owner, dict):
             self.owner[name] = value
         else:
@@ -344,7 +346,7 @@ def _state_of(thing: Any) -> Any:
 def _put_back(container: Any, entries: dict[Any, Any]) -> None:
     if isinstance(container, _Entries):
         for (name, value), present in zip(entries.items(), list(container), strict=True):
-            if value is not present and (value is not ABSENT or isinstance(container, _Slots)):
+            if value is not present:
                 container.set(name, value)
     elif isinstance(container, dict):
         for key in container.keys() - entries.keys():
