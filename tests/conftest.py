@@ -138,3 +138,15 @@ def every_optimization(monkeypatch):
     yield
     torch.use_deterministic_algorithms(False)
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """Counts the calls of a method."""
+
+    def count(owner, name):
+        calls, method = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **options: calls.append(1) or method(*args, **options))
+        return calls
+
+    return count

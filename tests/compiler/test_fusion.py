@@ -183,3 +183,29 @@ def test_an_index_out_of_range_raises():
     replay = fused(lambda h, index: {"y": h[index] * 2}, [h, index])[0]
     with pytest.raises(IndexError):
         replay([h, index + ATOMS])
+
+
+def test_a_layer_norm_and_its_gradient_stay_in_the_program():
+    def call(x):
+        x = x.detach().requires_grad_()
+        y = F.layer_norm(x * 2, [20], BIAS, BIAS).sin()
+        return {"y": y.detach(), "gradient": torch.autograd.grad(y.sum(), x)[0]}
+
+    x = torch.randn(EDGES, 20)
+    replay, names = fused(call, [x])
+    torch.testing.assert_close(replay([x]), call(x), rtol=2e-5, atol=2e-5)
+    assert names.count("row_program") == 1 and "native_layer_norm" not in names
+
+
+def test_the_gradient_through_two_lists_that_are_joined():
+    """As when each atom gets an edge to itself."""
+
+    def call(edges, atoms):
+        edges, atoms = (x.detach().requires_grad_() for x in (edges, atoms))
+        y = torch.cat([edges.sin(), atoms.cos()]).tanh()
+        first, second = y.split([len(edges), len(atoms)])
+        gradients = torch.autograd.grad(first.sum() + second.square().sum() + y[len(edges) :].sum(), [edges, atoms])
+        return dict(zip("ab", gradients, strict=True))
+
+    inputs = [torch.randn(EDGES, 20), torch.randn(ATOMS, 20)]
+    torch.testing.assert_close(fused(call, inputs)[0](inputs), call(*inputs))

@@ -32,18 +32,6 @@ def compiled_modules(block):
     return block.explain().sections[0].modules
 
 
-@pytest.fixture
-def counted(monkeypatch):
-    """Counts the calls of a method."""
-
-    def count(owner, name):
-        calls, method = [], getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, **options: calls.append(1) or method(*args, **options))
-        return calls
-
-    return count
-
-
 def test_any_number_of_rows_with_one_program(counted):
     model, built = Net(), counted(Variant, "_analysed")
     twin = copy.deepcopy(model)

@@ -293,9 +293,9 @@ class CompiledCall:
             low = [min(a, math.ceil(n / f)) for a, n, f in zip(known.low, sizes, factors, strict=True)]
             high = [max(b, n * f) for b, n, f in zip(known.high, sizes, factors, strict=True)]
             if any(map(int.__lt__, sizes, known.low)):
-                self._verify(bound, low)
+                self._verify(bound, variant.trace.consistent(low))
             if any(map(int.__gt__, sizes, known.high)):
-                self._verify(bound, high)
+                self._verify(bound, variant.trace.consistent(high))
         return variant.is_verified(bound.state, sizes) or self._verify(bound, sizes)
 
     def _verify(self, bound: Bound, sizes: Sequence[int]) -> bool:

@@ -1,6 +1,8 @@
 """Turns a trace into a graph in which nothing is overwritten."""
 
 import contextlib
+import operator
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -72,6 +74,10 @@ class _Builder:
     def __init__(self, trace: Trace) -> None:
         # The symbols that are no input's length, by where they first show.
         self.binds = {place: n for n, place in enumerate(trace.symbols) if trace.steps[place.step].op is not INPUT}
+        self.differences = defaultdict(list)  # by step: a symbol, and the two that it follows from
+        for symbol, place in enumerate(trace.symbols):
+            if place.difference:
+                self.differences[place.step].append((symbol, place.difference))
         self.emit = Emitter(set(self.binds.values()))
         self.aliases: list[Any] = []
         self.checked: set[fx.Node] = set()
@@ -102,6 +108,9 @@ class _Builder:
         return nodes
 
     def add(self, number: int, step: Step, args: list[Any], kwargs: dict[str, Any], results: list[Any]) -> None:
+        for symbol, operands in self.differences[number]:
+            length = self.emit.effect(operator.sub, [Size(1, (operand,)) for operand in operands])
+            self.emit.effect(guards.bind, (guards.SIZES, symbol, length))
         schema = schema_of(step.op)
         if schema.view:
             self._add_views(step.op, args, results)

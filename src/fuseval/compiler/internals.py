@@ -7,7 +7,7 @@ first needed; if it is gone, the call that needs it is not compiled.
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -127,6 +127,15 @@ def is_batched(tensor: Tensor) -> bool:
 def is_implicit_zero(tensor: Tensor) -> bool:
     """Whether it has no memory, as the gradient through `sgn` has none."""
     return tensor._is_zerotensor()
+
+
+def run_backward(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor], targets: Sequence[Tensor], create_graph: bool
+) -> Sequence[Tensor | None]:
+    """`autograd.grad` with `allow_unused`. Its check of the cotangents' shapes imports sympy, which takes 0.5 s."""
+    given = tuple(outputs), tuple(cotangents), create_graph, create_graph, tuple(targets)
+    with without_function_modes():
+        return torch.autograd.graph._engine_run_backward(*given, allow_unreachable=True, accumulate_grad=False)
 
 
 def retains_graph() -> bool:

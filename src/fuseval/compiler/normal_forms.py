@@ -51,7 +51,7 @@ def _sum(emit: Emitter, meta: TensorMeta, x: fx.Node, *_: Any, **__: Any) -> fx.
 
 def _slice_backward(emit: Emitter, meta: TensorMeta, part: fx.Node, _: Any, axis: int, start: Any, *rest: Any) -> Any:
     axis %= len(meta.shape)
-    view = views.sliced(meta.shape, axis, start, shape_of(part)[axis], rest[-1])
+    view = views.sliced(meta.shape, axis, start, shape_of(part)[axis], rest[-1], rest[0])
     return emit.replace_part(emit.full(meta, 0), view, part)
 
 

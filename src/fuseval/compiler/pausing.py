@@ -16,5 +16,10 @@ def pause(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The answers in a run that does not stop, such as a check. They follow no pattern that a gradient would cancel."""
-    waves = [torch.arange(x.numel(), dtype=torch.float32, device=x.device).sin() for x in tensors]
-    return [wave.view(x.shape).to(x.dtype) for wave, x in zip(waves, tensors, strict=True)]
+    return list(map(_wave, tensors))
+
+
+def _wave(like: Tensor) -> Tensor:
+    if like.is_meta:  # arithmetic there imports Dynamo, which takes over a second
+        return like.new_empty(like.shape)
+    return torch.arange(like.numel(), dtype=torch.float32, device=like.device).sin().view(like.shape).to(like.dtype)

@@ -55,15 +55,18 @@ class Variant:
         graph = self._analysed()
         checks = graph.find_nodes(op="call_function", target=guards.check)
         self.guarded = self.dynamic or bool(checks)
+        self.compares = any(not isinstance(node.args[1], Size) for node in checks)  # a value with a constant
         # Whether its path follows values, beyond those that only say how many rows there are.
-        self.branches = self.dynamic or any(not isinstance(node.args[1], Size) for node in checks)
+        self.branches = self.dynamic or self.compares
         self._graph: fx.Graph | None = graph
 
     def _is_ranged(self, number: int, lengths: set[Any]) -> bool:
         """An integer read on the host may be a label, and a factory's length follows from its arguments."""
-        step = self.trace.symbols[number].step
+        _, step, difference = self.trace.symbols[number]
         if step < len(self.inputs):
             return self.inputs[step].ranged
+        if difference:
+            return any(self._is_ranged(operand, lengths) for operand in difference)
         takes_tensors = any(type(argument) in (int, tuple) for argument in self.trace.steps[step].args)
         return takes_tensors and Size(1, (number,)) in lengths
 

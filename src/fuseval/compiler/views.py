@@ -1,5 +1,6 @@
 """Views in a few normal forms, and how to write through them."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,14 +37,18 @@ def permute(shape: Shape, order: Sequence[int]) -> View:
     return View(PERMUTE, (list(order),), tuple(shape[axis] for axis in order))
 
 
-def sliced(shape: Shape, axis: int, start: Any, length: Dim, step: int = 1) -> View:
-    """The end is left out where the slice reaches it, so that both spellings are one."""
+def sliced(shape: Shape, axis: int, start: Any, length: Dim, step: int = 1, end: Any = None) -> View:
+    """The end is left out where the slice reaches it, so that both spellings are one.
+
+    The given `end` only counts where the start and the length follow different sizes, as for a second list of edges.
+    """
     start = start or 0
     if isinstance(start, int) and isinstance(whole := shape[axis], int):
         start = min(whole, max(0, start + whole if start < 0 else start))
-    end = start + length * step
-    if magnitude(start) < 0 <= magnitude(end):
-        end = None
+    with contextlib.suppress(Inexact):
+        end = start + length * step
+        if magnitude(start) < 0 <= magnitude(end):
+            end = None
     return View(SLICE, (axis, start, end, step), (*shape[:axis], length, *shape[axis + 1 :]))
 
 
@@ -66,7 +71,7 @@ def normal_views(op: Any, args: Sequence[Any], source: TensorMeta, results: Sequ
         elif name == "expand":
             yield View(EXPAND, (list(result.shape),), result.shape)
         elif name == "slice":
-            yield sliced(shape, axis, given["start"], result.shape[axis], given["step"])
+            yield sliced(shape, axis, given["start"], result.shape[axis], given["step"], given["end"])
         elif name in _SPLITS:
             start += results[position - 1].shape[axis] if position else 0
             yield sliced(shape, axis, start, result.shape[axis])

@@ -27,6 +27,7 @@ class Entry:
     refusals: dict[int, Unsupported] = field(default_factory=dict)  # of a module, by the outline of its state
     pays: bool = False  # whether a module has been timed, and was not slower when compiled
     derivative: Derivative | None = None  # what a module's last compiled backward pass asked for
+    repeats: bool = False  # whether one call of a module has had two backward passes
     graphs: Graphs | None = None
     budget: int | None = None  # bytes of a device's memory. It is set once, since the chunks decide the bits
     turn: int = 0  # counts the passes, so that each checks another piece

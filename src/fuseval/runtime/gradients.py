@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 
 from ..compiler import Bound, CompiledCall, GuardFailure
-from ..compiler.internals import is_batched, is_gradient_wanted, is_implicit_zero, retains_graph, without_autocast
+from ..compiler.internals import (
+    is_batched,
+    is_gradient_wanted,
+    is_implicit_zero,
+    retains_graph,
+    run_backward,
+    without_autocast,
+)
 from ..compiler.program import Paused, Sizes, Tensors
 
 Plain = Callable[[Tensors], Tensors]  # runs under autograd, on inputs that are leaves
@@ -111,5 +118,5 @@ def gradients_of(outputs: Tensors, targets: Tensors, cotangents: Tensors, create
     found: Sequence[Tensor | None] = [None] * len(targets)
     if pairs:
         outputs, cotangents = zip(*pairs, strict=True)
-        found = torch.autograd.grad(outputs, targets, cotangents, create_graph=create_graph, allow_unused=True)
+        found = run_backward(outputs, cotangents, targets, create_graph)
     return [torch.empty(0) if gradient is None else gradient for gradient in found]

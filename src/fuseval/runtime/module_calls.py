@@ -3,30 +3,31 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..compiler import Bound, CompiledCall, GuardFailure, ModelError, Optimizations, Snapshot, Unsupported
-from ..compiler.internals import has_own_gradient_rules
+from ..compiler import Bound, CompiledCall, GuardFailure, ModelError, Optimizations, Snapshot, Unsupported, Variant
+from ..compiler.internals import has_own_gradient_rules, retains_graph
 from ..compiler.passes.layouts import in_order
 from ..compiler.pausing import pause
 from ..compiler.program import Paused, Tensors
 from ..compiler.tracing.recorder import active_recorder, traced
 from ..compiler.tracing.schemas import schema_of
 from ..compiler.tracing.tracer import Function, Recording
-from .arguments import device_of, grown, has_narrow_rows, inputs_of, is_graph, pieces_of
+from .arguments import device_of, has_narrow_rows, inputs_of, is_graph
 from .cache import Entry
 from .gradients import Derivative, Differentiable, PausedCall, attached, gradients_of
 from .graphs import Graphs
 from .modes import Modes, as_written
 from .nests import Builder, Flattener, Spec
 from .plan import ATTACHMENT_SECONDS, BACKWARD_GAIN, FEW_CALLS, LOOK_SECONDS_PER_STEP, first_not_slower
-from .planner import has_symbols, now, serves_real_batches
+from .planner import has_symbols, now
 from .replaying import ReplayedCall
 from .splitting import SplitCall
+from .stand_ins import grown, pieces_of
 from .witness import WeightWitness
 
 _FEWEST_OPS = 3  # views aside. Fewer gain less than their call costs
@@ -43,12 +44,26 @@ class Results(NamedTuple):
     orders: tuple[tuple[int, ...], ...]  # of each output's axes in memory
 
 
-class Started(NamedTuple):
+@dataclass
+class Started:
     """A call whose program waits for its backward pass."""
 
     derivative: Derivative
     paused: Paused
     bound: Bound
+    resumed: bool = False
+    last: tuple[Tensors, Tensors] | None = None  # copies of a backward pass's cotangents and gradients
+
+    def gradients(self, cotangents: Tensors, keep: bool) -> Tensors:
+        """With `keep`, a second pass with equal cotangents is free, as when stress is taken after the forces."""
+        self.resumed = True
+        if self.last and all(map(torch.equal, self.last[0], cotangents)):
+            return _cloned(self.last[1])
+        given: Any = dict(zip(self.derivative.present, cotangents, strict=True))
+        count = len(self.paused.tensors)
+        gradients = _owned(self.paused.resume([given.get(at) for at in range(count)]), self.bound, count)
+        self.last = (_cloned(cotangents), _cloned(gradients)) if keep else None
+        return gradients
 
 
 class Signature:
@@ -100,7 +115,7 @@ class Signature:
         call = kind(function, inputs, self.state, optimizations, variants, grown, vet=self._vet)
         if pieces := pieces_of(tensors):
             try:
-                call.look(pieces[0], pieces[1:], serves_real_batches)
+                call.look(pieces[0], pieces[1:], _serves_real_calls)
             except (GuardFailure, ModelError):  # they show too little, so the whole call is traced
                 self._lost_looks += 1
         self.calls[derivative] = call
@@ -119,7 +134,7 @@ class Signature:
         has_backward = any(bound.recording.structure.outputs_need_grad)
 
         def seconds(compiled: bool) -> float:
-            inputs = [tensor.detach().clone() for tensor in tensors]
+            inputs = _cloned(tensors)
             begin = now(self.device)
             try:
                 (self._compiled_outputs if compiled else self._function)(*inputs)
@@ -220,7 +235,7 @@ class Signature:
         copies = _copies(tensors) if likely else []
         if started := self._started(likely, copies):
             bound = started.bound
-            outputs = _laid_out([value.clone() for value in started.paused.tensors], bound)
+            outputs = _laid_out(_cloned(started.paused.tensors), bound)
         else:
             outputs, bound = self._compiled_outputs(*tensors)
         results: Results = bound.recording.structure
@@ -247,33 +262,40 @@ class Signature:
             with self.state.reinstated(), witness.reinstated():
                 yield
 
-        gradients = functools.partial(self._gradients, started)
+        gradients = functools.partial(self._gradients, {started.derivative: started} if started else {})
         call = Differentiable(lambda leaves: self._function(*leaves)[0], parameters, as_it_was, gradients)
         with torch.enable_grad():
             return attached(outputs, bound.recording.structure.outputs_need_grad, inputs, call)
 
     def _gradients(
-        self, started: Started | None, derivative: Derivative, tensors: Tensors, cotangents: Tensors
+        self, waiting: dict[Derivative, Started], derivative: Derivative, tensors: Tensors, cotangents: Tensors
     ) -> Tensors | None:
+        """`waiting` holds the one call's paused program, if it has one."""
         if derivative.wanted[-1] >= len(tensors) or not self.has_same_weights():
             self.entry.derivative = None
             return None
-        if started is None or started.derivative != derivative:
+        started = waiting.get(derivative)
+        if started is None:
+            waiting.clear()
             started = self._started(derivative, tensors)
             self.entry.derivative = derivative if started else None
         if started is None:
             return None
-        given: Any = dict(zip(derivative.present, cotangents, strict=True))
-        outputs = started.paused.tensors
+        waiting[derivative] = started
+        self.entry.repeats |= started.resumed and self.device.type == "cpu"  # a comparison would wait for a device
         try:
-            results = started.paused.resume([given.get(at) for at in range(len(outputs))])
+            return started.gradients(cotangents, keep=self.entry.repeats and retains_graph())
         except GuardFailure:
             return None
-        return _owned(results, started.bound, len(outputs))
 
 
 class TooSmall(Unsupported):
     """The module does so little that it is not worth a word in `explain()`."""
+
+
+def _serves_real_calls(variant: Variant) -> bool:
+    """For one traced on a few rows. A value that it found there, and compares with, is unlikely to come again."""
+    return has_symbols(variant) and not (variant.compares and variant.mixing)
 
 
 def _require_own_memory(outputs: Sequence[Any]) -> None:
@@ -295,6 +317,10 @@ def _order(tensor: Tensor) -> tuple[int, ...]:
 def _copies(tensors: Tensors) -> Tensors:
     """For a backward pass. The caller may write to its own before that, as in `x += model(x)`."""
     return [tensor.clone() for tensor in tensors]
+
+
+def _cloned(tensors: Tensors) -> Tensors:
+    return [tensor.detach().clone() for tensor in tensors]
 
 
 def _owned(results: Tensors, bound: Bound, first: int = 0) -> Tensors:

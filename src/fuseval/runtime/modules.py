@@ -37,13 +37,30 @@ class Terms(NamedTuple):
     sizes_vary: bool = False  # from call to call, as a potential's do
 
 
+class Twins:
+    """Finds modules that are built alike, as the layers of a stack are.
+
+    They share their variants, so that equal traces are compiled once. Each is still traced and checked by itself.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, nn.Module] = {}
+
+    def first_like(self, module: nn.Module) -> nn.Module:
+        settings = [value for part in module.modules() for value in (type(part), *vars(part).values())]
+        shapes = [tensor.shape for tensor in (*module.parameters(), *module.buffers())]
+        build = *(value for value in settings if isinstance(value, type | int | float | str)), *shapes
+        return self._first.setdefault(build, module)
+
+
 class ModuleCall(CallOverride):
     """Stands in for a module's call. Where it runs the module as written, the modules inside get their turn."""
 
-    def __init__(self, name: str, module: nn.Module, terms: Terms, sealed: bool) -> None:
+    def __init__(self, name: str, module: nn.Module, terms: Terms, sealed: bool, twins: Twins) -> None:
         self.name = name
         self.module = module
         self.terms = terms
+        self.twins = twins
         self.thread = threading.get_ident()
         self.as_written: Callable[..., Any] = vars(module).get(CALL_OVERRIDE) or call_with_hooks(module)
         self.state: Snapshot | None = None
@@ -97,7 +114,10 @@ class ModuleCall(CallOverride):
         if len(self.signatures) >= MOST_LAYOUTS or not flattener.tensors:
             raise Unsupported("its arguments are no tensors, or keep changing in kind")
         entry = entry_for(self.module, hash(key))
-        if refusal := entry.refusals.get(self.state.outline()):
+        twin = entry_for(self.twins.first_like(self.module), hash(key))
+        entry.variants = twin.variants
+        entry.pays = entry.pays or twin.pays
+        if refusal := (twin.refusals | entry.refusals).get(self.state.outline()):
             raise _without_traceback(refusal)
         self.setbacks += bool(self.signatures)
         device = device_of(flattener.tensors)
@@ -163,8 +183,11 @@ class CompiledModules:
     def __init__(self, model: Any, terms: Terms, skip: Any = None, sealed: bool = False) -> None:
         self.winograd = terms.optimizations.winograd
         named = {id(module): (name, module) for root in roots_of(model) for name, module in _candidates("", root)}
+        twins = Twins()
         self.calls = [
-            ModuleCall(name, part, terms, sealed and part is model) for name, part in named.values() if part is not skip
+            ModuleCall(name, part, terms, sealed and part is model, twins)
+            for name, part in named.values()
+            if part is not skip
         ]
 
     @contextlib.contextmanager

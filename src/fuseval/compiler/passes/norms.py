@@ -16,13 +16,14 @@ _BACKWARD = aten.native_layer_norm_backward.default
 
 def spell_out_norms(graph: fx.Graph) -> None:
     forward = functools.cache(_forward)
+    with_statistics = {node for node in graph.find_nodes(op="call_function", target=_FORWARD) if len(node.users) > 1}
 
     def item(node: fx.Node, source: Any, position: int) -> fx.Node | None:
         if source.target not in (_FORWARD, _BACKWARD) or not all(map(is_tensor, source.all_input_nodes)):
             return None
         if source.target is _BACKWARD:
             return _gradient(*source.args[:6]) if position == 0 else None
-        return forward(*source.args[:5])[position] if len(source.users) > 1 else None
+        return forward(*source.args[:5])[position] if source in with_statistics else None
 
     rewrite(graph, {operator.getitem: item})
 

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -71,6 +72,7 @@ class Symbol(NamedTuple):
 
     position: int  # in `Trace.integers`
     step: int
+    difference: tuple[int, int] | None = None  # the two symbols that an argument was computed from, as in padding
 
 
 @dataclass
@@ -90,11 +92,20 @@ class Trace:
         integers = list(map(values.get, self.integers, self.integers))
         return replace(self, integers=integers, strides=list(map(values.get, self.strides, self.strides)), symbols=[])
 
+    def consistent(self, sizes: Sequence[int]) -> list[int]:
+        """With each difference as it follows from the other values."""
+        values = list(sizes)
+        for number, symbol in enumerate(self.symbols):
+            if symbol.difference:
+                whole, part = symbol.difference
+                values[number] = values[whole] - values[part]
+        return values
+
     def sizes_of(self, other: "Trace") -> list[int] | None:
         """The values of the symbols at which this trace is `other`, floats aside; None if there are none."""
         if self.steps != other.steps:
             return None
-        sizes = [other.integers[symbol.position] for symbol in self.symbols]
+        sizes = self.consistent([other.integers[symbol.position] for symbol in self.symbols])
         return sizes if self.at(sizes).integers == other.integers else None
 
     def calls(self, floats: Sequence[Any]) -> Iterator[tuple[Step, list[Any], dict[str, Any], list[Any]]]:
@@ -134,8 +145,9 @@ class Value:
 def generalized(traces: Sequence[Trace]) -> Trace | None:
     """A guess at the trace for any size, from traces with equal steps; None if some argument follows no size.
 
-    A length or a value read on the host that no earlier size explains becomes a new symbol. Python can branch on a
-    size unseen, so the guess holds only for the sizes at which it is then verified.
+    A length or a value read on the host that no earlier size explains becomes a new symbol, and so does an argument
+    that is the difference of two. Python can branch on a size unseen, so the guess holds only for the sizes at which
+    it is then verified.
     """
     steps = traces[0].steps
     ends = [step.end for step in steps]
@@ -152,9 +164,11 @@ def generalized(traces: Sequence[Trace]) -> Trace | None:
     for position, column in enumerate(zip(*(trace.integers for trace in traces), strict=True)):
         if explained(column) is None:
             step = bisect.bisect_right(ends, position)
-            if position < steps[step].first_result:
+            is_argument = position < steps[step].first_result
+            difference = _difference(column, columns) if is_argument else None
+            if is_argument and not difference:
                 return None
-            symbols.append(Symbol(position, step))
+            symbols.append(Symbol(position, step, difference))
             columns.append(column)
         integers.append(explained(column))
     strides = list(map(explained, zip(*(trace.strides for trace in traces), strict=True)))
@@ -175,3 +189,9 @@ def _fit(values: tuple[int, ...], columns: Sequence[tuple[int, ...]]) -> Dim | N
             if factor and values == tuple(factor * count for count in rows):
                 return Size(factor, symbols, factor * more_rows)
     return None
+
+
+def _difference(values: tuple[int, ...], columns: Sequence[tuple[int, ...]]) -> tuple[int, int] | None:
+    """The first two symbols that differ by these values."""
+    pairs = itertools.permutations(range(len(columns)), 2)
+    return next(((a, b) for a, b in pairs if values == tuple(map(operator.sub, columns[a], columns[b]))), None)
