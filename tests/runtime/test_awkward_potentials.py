@@ -5,6 +5,7 @@ import torch
 from toys import Springs, molecules, scope
 
 from fuseval import AtomisticEvaluator
+from fuseval.compiler import CompiledCall
 
 
 class Awkward(Springs):
@@ -25,12 +26,21 @@ def scatter(e, b):
     return e.new_zeros(len(b["n_atoms"])).index_add(0, b["batch"], e)
 
 
+def through_ones(m, e, b):
+    """A scatter whose index is broadcast by a product, and so goes through float32."""
+    values = e[:, None, None] * e.new_tensor([[1, 2], [3, 4]])
+    index = (torch.ones_like(values).transpose(0, -1) * b["batch"]).transpose(0, -1).long()
+    return e.new_zeros(len(b["n_atoms"]), 2, 2).scatter_add(0, index, values).mean((1, 2))[b["batch"]]
+
+
 FUSED = {"tracing", "row_fusion", "workers", "regrouping"}
 WHOLE = FUSED - {"regrouping"}
 STEPS_DOWN = None
 ZOO = {
     "well-behaved": (lambda m, e, b: e, FUSED),
     "within a structure": (lambda m, e, b: e * scatter(e, b)[b["batch"]], FUSED),
+    "an index times ones": (through_ones, FUSED),
+    "an index as a feature": (lambda m, e, b: e + torch.ones_like(e) * b["batch"].float(), WHOLE),
     "tied into the graph": (lambda m, e, b: e + b["pos"].sum() * 0.0, FUSED),
     "checks its input": (lambda m, e, b: e if (b["atomic_numbers"] > 0).all() else -e, FUSED),
     "counts structures on the host": (lambda m, e, b: e + e.new_zeros(int(b["batch"].max()) + 1)[b["batch"]], FUSED),
@@ -51,7 +61,7 @@ ZOO = {
     "branch on the batch": (lambda m, e, b: e if e.abs().max() < 3 else e / 2, FUSED),
     "number of structures": (lambda m, e, b: e / len(b["n_atoms"]), WHOLE),
     "head of the first structure": (lambda m, e, b: e * m.embed.weight[b["atomic_numbers"][:1], 0], WHOLE),
-    "head read on the host": (lambda m, e, b: e * [1, 5, 1][int(b["n_atoms"][0]) % 3], WHOLE),
+    "head read on the host": (lambda m, e, b: e * [1, 5, 1][int(b["n_atoms"][0]) % 3], STEPS_DOWN),
     "largest structure": (lambda m, e, b: e / b["n_atoms"].max(), WHOLE),
     "position in the batch": (lambda m, e, b: e + 0.01 * b["batch"], WHOLE),
     "flag of any atom": (lambda m, e, b: e + (b["pos"] > 2.5).any(), WHOLE),
@@ -182,3 +192,18 @@ def test_edges_in_any_order(every_optimization, order):
             batch |= {"edge_index": edges, "edge_attr": torch.randn(edges.shape[1])}
     same(*evaluators), same(*evaluators)
     assert ("regrouping" in used(evaluators[0])) != knows, evaluators[0].explain()
+
+
+def test_batches_that_each_need_a_trace_are_not_all_traced(every_optimization, counted):
+    evaluators = twins(lambda m, e, b: e + e.new_ones(len(e) ** 3 // 7).mean())
+    same(*evaluators)
+    traces = counted(CompiledCall, "_record")
+    same(*evaluators)
+    assert len(traces) <= 5 and "needs a trace of its own" in evaluators[0].explain()
+
+
+def test_a_call_of_very_many_ops_is_not_traced(every_optimization, monkeypatch):
+    monkeypatch.setattr("fuseval.compiler.tracing.recorder._MOST_STEPS", 300)
+    evaluators = twins(lambda m, e, b: sum(e.sin() / 200 for _ in range(200)))
+    same(*evaluators)
+    assert "over 300 ops" in evaluators[0].explain()

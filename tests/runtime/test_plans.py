@@ -228,3 +228,78 @@ def test_tritons_interpreter_gets_no_workers(every_optimization, monkeypatch):
     evaluator = FlowEvaluator(VelocityField(Net()), DataLoader(fields(), 4), n_steps=2)
     evaluator()
     assert "regrouping" in used(evaluator) and "workers" not in used(evaluator)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda limit: limit.item(),
+        lambda limit: limit.tolist(),
+        lambda limit: (2 * limit).tolist() / 2,
+        lambda limit: float(torch.zeros(3).add_(limit)[1]),
+        lambda limit: len((torch.arange(200) < limit).nonzero()),
+    ],
+)
+def test_a_buffer_that_is_read_on_the_host_is_traced_again_only_if_it_changes(every_optimization, counted, read):
+    def call(model, x, condition, t):
+        return model(x, condition, t) * (1 if read(model.limit) < 60 else 1 + 1e-6)  # too little for the check
+
+    model = Net()
+    model.register_buffer("limit", torch.tensor(50.0))
+    evaluator = flow(model, call)
+    evaluator()
+    traces = counted(CompiledCall, "_record")
+    model.out.weight.data *= 2
+    evaluator()
+    assert not traces
+    model.limit.data += 50
+    evaluator()
+    assert traces
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_list_in_torchscript_is_watched(every_optimization, counted):
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factors = [(1.0, 2)]
+
+        def forward(self, x):
+            return x * self.factors[0][0]
+
+    model = Net()
+    model.scaled = torch.jit.script(Scaled())
+    evaluator = flow(model, lambda model, x, condition, t: model.scaled(model(x, condition, t)))
+    evaluator()
+    evaluator()
+    traces = counted(CompiledCall, "_record")
+    evaluator()
+    assert not traces
+    model.scaled.factors = [(1.000001, 2)]
+    evaluator()
+    assert traces
+
+
+def test_a_parameter_of_a_class_that_only_adds_methods(every_optimization):
+    class Table(torch.nn.Parameter):
+        def scaled(self):
+            return self * self.gain
+
+    class Doubling(torch.nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            out = super().__torch_function__(function, types, args, kwargs or {})
+            return out * 2 if function is torch.add else out
+
+    for kind, expected in ((Table, "CALL"), (Doubling, "MODULES")):
+
+        def call(model, x, condition, t):
+            return torch.add(model(x, condition, t), Table.scaled(model.table)) + torch.add(x, model.table)
+
+        model = Net()
+        model.table = kind(torch.randn(8))
+        evaluator = flow(model, call)
+        for model.table.gain in (1, 3):
+            assert evaluator() == pytest.approx(flow(model, call, tune=False)(), rel=1e-5)
+        assert scope(evaluator) == expected

@@ -24,6 +24,7 @@ from .variants import Input, Variant
 
 MOST_VARIANTS = 8  # of one call. A model with more takes a path of its own for nearly every batch
 _MOST_OBSERVED = 6  # traces behind one guess
+_MOST_READ_BYTES = 1 << 20  # of the weights that are copied to see whether a trace still holds
 _WIDER = 2  # a range grows by this factor at a time, so that few batches leave it
 # A program that fails its check is built again without these, one after another.
 _RISKIEST_FIRST = "bfloat16", "winograd", "inductor", "triton", "row_fusion", "kernels"
@@ -52,6 +53,12 @@ class Look(NamedTuple):
     recording: Recording
     state: Hashable
     layouts: list[Any]  # of the weights
+    read_values: list[Tensor]  # copies of the weights that the call reads on the host
+
+    def has_same_weights(self) -> bool:
+        """As far as they decide the trace."""
+        same_layouts = self.layouts == _layouts(self.recording.weights)
+        return same_layouts and all(map(torch.equal, self.read_values, self.recording.read_weights))
 
 
 class CompiledCall:
@@ -169,9 +176,9 @@ class CompiledCall:
 
         It does if nothing that the function can reach has changed, and it agrees with a plain call on these inputs.
         """
-        variant, recording, state, layouts = earlier
+        variant, recording, state, *_ = earlier
         sizes = variant.sizes_of(_shapes(tensors))
-        if sizes is None or layouts != _layouts(recording.weights) or variant not in self.variants:
+        if sizes is None or variant not in self.variants or not earlier.has_same_weights():
             return False
         try:
             program = self._program(variant, recording)
@@ -189,17 +196,20 @@ class CompiledCall:
 
     def bind_unchecked(self, earlier: Look) -> bool:
         """As `look_again`, for a caller who compares the program's results with the function's before it uses any."""
-        variant, recording, state, layouts = earlier
-        if layouts == _layouts(recording.weights) and variant in self.variants:
+        variant, recording, state, *_ = earlier
+        if variant in self.variants and earlier.has_same_weights():
             self.bound.append(Bound(variant, recording, state, self._program(variant, recording), 0.0))
         return bool(self.bound)
 
     def first_look(self) -> Look | None:
-        """What `look_again` needs, if the first trace can only change with the snapshot."""
+        """What `look_again` needs, if the first trace can only change with the snapshot or with a few small weights."""
         first = self.bound[0]
-        if first.recording.reads_weights or self.state.unwatched:
+        read = first.recording.read_weights
+        dense = all(weight.layout is torch.strided for weight in read)
+        if self.state.unwatched or not dense or sum(weight.nbytes for weight in read) > _MOST_READ_BYTES:
             return None
-        return Look(first.variant, first.recording, first.state, _layouts(first.recording.weights))
+        copies = [weight.detach().clone() for weight in read]
+        return Look(first.variant, first.recording, first.state, _layouts(first.recording.weights), copies)
 
     def _record(self, tensors: Tensors) -> Recording:
         recording = record(self.function, tensors, self.state)

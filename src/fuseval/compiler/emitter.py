@@ -87,9 +87,15 @@ class Emitter:
         """`x` as `copy_` would put it into such a tensor."""
         own = meta_of(x)
         if (own.dtype, own.device) != (meta.dtype, meta.device):
-            converted = own._replace(dtype=meta.dtype, device=meta.device)
-            x = self.call(TO_COPY, (x,), converted, {"dtype": meta.dtype, "device": meta.device})
+            x = self._converted(x, meta)
         return self.view(x, View(EXPAND, (list(meta.shape),), meta.shape))
+
+    def _converted(self, x: Any, to: TensorMeta) -> fx.Node:
+        """Values that are broadcast are converted before that."""
+        if x.target is EXPAND or (x.target is PERMUTE and x.args[0].target is EXPAND):
+            return self.view(self._converted(x.args[0], to), View(x.target, x.args[1:], shape_of(x)))
+        converted = meta_of(x)._replace(dtype=to.dtype, device=to.device)
+        return self.call(TO_COPY, (x,), converted, {"dtype": to.dtype, "device": to.device})
 
     def replace_part(self, whole: fx.Node, view: View, part: fx.Node) -> fx.Node:
         """`whole` with `part` in the place of its `view`."""

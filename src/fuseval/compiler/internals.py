@@ -83,6 +83,14 @@ def make_readable(tensor: Tensor, value: Tensor) -> None:
     former.data = value
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether ops treat it as a plain tensor, as they do a parameter whose class only adds attributes and methods."""
+    kind: Any = type(tensor)
+    sees_functions = kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+    sees_ops = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return kind in (Tensor, Released) or not (sees_functions or sees_ops)
+
+
 class Argument(NamedTuple):
     name: str
     default: Any

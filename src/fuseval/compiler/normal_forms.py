@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from . import views
-from .emitter import Emitter
+from .emitter import FULL, Emitter
 from .internals import aten
 from .nodes import dense_meta, is_tensor, meta_of, shape_of
 from .sizes import Dim, product
@@ -41,6 +41,14 @@ def _filled(value: Any = None) -> Callable[..., fx.Node]:
 
 def _converted(emit: Emitter, meta: TensorMeta, x: fx.Node, **_: Any) -> fx.Node | None:
     return emit.like(x, meta) if None not in meta_of(x).strides else None
+
+
+def _times_ones(emit: Emitter, meta: TensorMeta, a: Any, b: Any) -> fx.Node | None:
+    """`ones_like(x) * index` is a way to broadcast."""
+    for ones, other in ((a, b), (b, a)):
+        if is_tensor(ones) and is_tensor(other) and ones.target is FULL and ones.args[1] == 1:
+            return None if meta.dtype.is_complex else emit.like(other, meta)
+    return None
 
 
 def _sum(emit: Emitter, meta: TensorMeta, x: fx.Node, *_: Any, **__: Any) -> fx.Node | None:
@@ -132,28 +140,35 @@ def _norm(emit: Emitter, meta: TensorMeta, x: fx.Node, order: Any = 2, *axes: An
     return emit.call(aten.linalg_vector_norm.default, (x, 2 if order is None else order, *axes), meta)
 
 
-def _repeated_vector(index: Any, axis: int, table: fx.Node) -> fx.Node | None:
+def _repeated_vector(emit: Emitter, index: Any, axis: int, table: fx.Node) -> fx.Node | None:
     """The vector of rows, if `index` repeats one across the table's other axes, as torch_scatter does."""
     shape = shape_of(index)
     if not shape or axis % len(shape) or shape_of(table)[1:] != shape[1:]:
         return None
-    while shape_of(index) != shape[:1] and index.target in (views.EXPAND, views.RESHAPE):
-        if shape_of(index)[:1] != shape[:1] or len(shape_of(index)) != len(shape):
+    axis = 0
+    while any(size != 1 for own, size in enumerate(shape_of(index)) if own != axis):
+        if index.target is views.PERMUTE:
+            axis = index.args[1][axis]
+        elif index.target is views.EXPAND:
+            axis -= len(shape_of(index)) - len(shape_of(index.args[0]))
+        else:
             return None
         index = index.args[0]
-    return index if shape_of(index) == shape[:1] else None
+        if axis < 0 or shape_of(index)[axis] != shape[0]:
+            return None
+    return emit.reshape(index, shape[:1])
 
 
 def _scatter(
     emit: Emitter, meta: TensorMeta, x: fx.Node, axis: int, index: Any, values: Any, reduce: str = "sum", **options: Any
 ) -> fx.Node | None:
     adds = reduce == "sum" and options.get("include_self", True) and shape_of(index) == shape_of(values)
-    rows = _repeated_vector(index, axis, x) if adds else None
+    rows = _repeated_vector(emit, index, axis, x) if adds else None
     return rows and emit.call(INDEX_ADD, (x, 0, rows, values), meta)
 
 
 def _gather(emit: Emitter, meta: TensorMeta, x: fx.Node, axis: int, index: Any, **_: Any) -> fx.Node | None:
-    rows = _repeated_vector(index, axis, x)
+    rows = _repeated_vector(emit, index, axis, x)
     return rows and _gather_rows(emit, meta, x, 0, rows)
 
 
@@ -169,6 +184,7 @@ NORMAL_FORMS: dict[str, Callable[..., fx.Node | None]] = {
     "clone": lambda emit, meta, x, **_: x,
     "copy": lambda emit, meta, x, source, *_: emit.like(source, meta),
     "_to_copy": _converted,
+    "mul": _times_ones,
     "sum": _sum,
     "constant_pad_nd": _padded,
     "slice_backward": _slice_backward,

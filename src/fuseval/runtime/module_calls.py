@@ -207,7 +207,7 @@ class Signature:
         """From its first run on, the weights of a program are watched."""
         result, bound = self._compiled_call(derivative, tensors)(*tensors)
         if bound not in self.witnesses:
-            is_live = self.device.type != "cpu" and not bound.recording.reads_weights
+            is_live = self.device.type != "cpu" and not bound.recording.read_weights
             values = not is_live or any(bound.recording.structure.outputs_need_grad)
             self.witnesses[bound] = WeightWitness(bound.recording.weights, values)
         return result, bound

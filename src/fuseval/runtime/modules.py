@@ -38,19 +38,23 @@ class Terms(NamedTuple):
 
 
 class Twins:
-    """Finds modules that are built alike, as the layers of a stack are.
+    """Finds modules of the same classes and shapes, as the layers of a stack are.
 
-    They share their variants, so that equal traces are compiled once. Each is still traced and checked by itself.
+    What is refused for the first is refused for all. With equal settings they share their variants too, so that equal
+    traces are compiled once. Each is still traced and checked by itself.
     """
 
     def __init__(self) -> None:
         self._first: dict[Hashable, nn.Module] = {}
 
     def first_like(self, module: nn.Module) -> nn.Module:
-        settings = [value for part in module.modules() for value in (type(part), *vars(part).values())]
         shapes = [tensor.shape for tensor in (*module.parameters(), *module.buffers())]
-        build = *(value for value in settings if isinstance(value, type | int | float | str)), *shapes
-        return self._first.setdefault(build, module)
+        return self._first.setdefault((*map(type, module.modules()), *shapes), module)
+
+
+def _settings(module: nn.Module) -> Hashable:
+    values = (value for part in module.modules() for value in vars(part).values())
+    return tuple(value for value in values if isinstance(value, int | float | str))
 
 
 class ModuleCall(CallOverride):
@@ -114,8 +118,10 @@ class ModuleCall(CallOverride):
         if len(self.signatures) >= MOST_LAYOUTS or not flattener.tensors:
             raise Unsupported("its arguments are no tensors, or keep changing in kind")
         entry = entry_for(self.module, hash(key))
-        twin = entry_for(self.twins.first_like(self.module), hash(key))
-        entry.variants = twin.variants
+        first = self.twins.first_like(self.module)
+        twin = entry_for(first, hash(key))
+        if first is not self.module and _settings(first) == _settings(self.module):
+            entry.variants = twin.variants
         entry.pays = entry.pays or twin.pays
         if refusal := (twin.refusals | entry.refusals).get(self.state.outline()):
             raise _without_traceback(refusal)

@@ -32,6 +32,7 @@ LEAST_SPLIT_BYTES = 1 << 20
 READ_AHEAD_BYTES = 8 << 20  # of batches that wait to be merged
 # Failed runs of a program that are put up with: these, and one for every two that succeed.
 SPARE_FAILURES = 2
+CALLS_PER_TRACE = 4  # of a program, that repay the trace of a whole batch
 # Another trace of a module is repaid by so many of its compiled calls, or by calls on so many bytes.
 CALLS_PER_LOOK = 16
 BYTES_PER_LOOK = 8 << 20

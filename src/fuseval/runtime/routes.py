@@ -11,14 +11,15 @@ import torch
 
 from ..compiler import Bound, CompiledCall, GuardFailure, LazyInit, ModelError, Unsupported
 from ..compiler.agreement import discrepancy
+from ..compiler.analyses.rows import MOST_ROWS
 from ..compiler.program import Program, Sizes, Tensors
 from ..ops.devices import spare_memory
 from .cache import Entry
 from .explanation import Section, optimizations_of
 from .graphs import REPLAYED, SMALL_TENSOR_BYTES, Graphs, mean_tensor_bytes, why_no_graphs
 from .options import Options
-from .plan import SPARE_FAILURES, Plan, Scope, chunk_cost, device_budget, is_short
-from .planner import Earlier, Planner, serves_real_batches, without
+from .plan import CALLS_PER_TRACE, SPARE_FAILURES, Plan, Scope, chunk_cost, device_budget, is_short
+from .planner import Earlier, Planner, has_symbols, serves_real_batches, without
 from .witness import WeightWitness
 from .workload import Batch, Outputs, Watch, Workload
 
@@ -48,6 +49,7 @@ class Route[B: Batch]:
         self._graphs: Graphs | None = None  # of the first program
         self._most_replayed = math.inf  # the cost of a call, past which its kernels outlast their launches
         self._shrunk: set[int] = set()
+        self._affordable_traces = math.inf  # of whole batches
         self._successes = 0
         self._failures = 0
         if entry.budget is None and workload.device.type != "cpu":
@@ -58,6 +60,7 @@ class Route[B: Batch]:
         if self.entry.plan is None and self._is_short(batches):
             self.plan = replace(self.plan, reason="the pass is too short to repay the checks")
             return None
+        self._affordable_traces = max(1, batches * self.workload.calls_per_batch / CALLS_PER_TRACE)
         try:
             self._look()
         except LazyInit:
@@ -95,6 +98,8 @@ class Route[B: Batch]:
             self._unchecked = self.call.bound[0], expected
         else:
             self.plan, self.call = planner.look(self.entry.plan)
+        if self.call and not has_symbols(self.call.bound[0].variant):
+            self._affordable_traces -= 1
         if self.call and (look := self.call.first_look()):
             self.earlier = Earlier(planner.state, look)
         self.entry.turn += 1
@@ -183,6 +188,11 @@ class Route[B: Batch]:
             self._shrunk.add(len(batch.costs))
             with contextlib.suppress(GuardFailure, ModelError):
                 call.look(self.tensors(pieces[0]), [self.tensors(pieces[1])], serves_real_batches)
+            if found := call.find(tensors):
+                return found
+        if self._affordable_traces < 1:
+            raise Unsupported("nearly every batch needs a trace of its own")
+        self._affordable_traces -= 1
         return call.select(tensors)
 
     def _chunk_cost(self, bound: Bound, sizes: Sizes, cost: int) -> int:
@@ -193,7 +203,7 @@ class Route[B: Batch]:
             self.section.unused["regrouping"] = bound.variant.mixing
             return 0
         chosen = chunk_cost(bound.program.graph, sizes, cost, self.entry.budget)
-        chosen = max(1, int(chosen * self.plan.memory))
+        chosen = max(1, min(int(chosen * self.plan.memory), MOST_ROWS))
         if self.workload.most_batches is not None:
             chosen = min(chosen, cost * self.workload.most_batches)
         self.section.used["regrouping"] = f"rows are independent, so a call takes up to {chosen} {self.workload.unit}"

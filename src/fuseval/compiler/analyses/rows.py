@@ -21,6 +21,8 @@ from ..sizes import Dim, Inexact, Size, is_static, product, quotient, row_axis
 from ..tracing.trace import located
 from ..views import EXPAND, PERMUTE, RESHAPE, SELECT, SLICE
 
+MOST_ROWS = 1 << 24  # that are regrouped into one call. A model may take an index through float32
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -249,6 +251,8 @@ class _Analysis:
         targets = [getattr(self.facts.get(source), "points_to", None) for source in sources]
         if name == "_to_copy" and meta_of(node).dtype in (torch.int64, torch.int32):
             return replace(self.result(node, self.facts[sources[0]]), counts=self.facts[sources[0]].counts)
+        if name == "_to_copy" and targets[0] and meta_of(node).dtype in (torch.float32, torch.float64):
+            return self.result(node, self.facts[sources[0]])  # exact up to `MOST_ROWS`
         _require(name != "bucketize" or not self.facts.get(node.args[1]))
         # Two rows of one structure keep their order in any grouping.
         compared = name in ("eq", "ne", "lt", "le", "gt", "ge") and targets == [targets[0]] * 2

@@ -36,7 +36,6 @@ class Functions(TorchFunctionMode):
         if name != "__get__":
             self.recorder.location = _users_line(sys._getframe(1)) or self.recorder.location
             self.recorder.differentiates |= name == "grad"
-            self.recorder.reads_weights |= _RULES.get(name) is _read
             if name in _RULES:
                 return _RULES[name](function, *args, **kwargs or {})
         return function(*args, **kwargs or {})
@@ -54,8 +53,11 @@ def _users_line(frame: FrameType | None) -> Location | None:
 
 def _read(function: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
     known = traced(tensor)
+    recorder = active_recorder()
+    if recorder and isinstance(tensor, Tensor):
+        recorder.read_weights |= known.memory.weights if known else {id(tensor)}
     if known is None:
-        if (recorder := active_recorder()) and isinstance(tensor, Tensor):
+        if recorder and isinstance(tensor, Tensor):
             recorder.weight(tensor)  # so that a change to it is noticed
         return function(tensor, *args, **kwargs)
     if known.memory.varies:

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import GuardFailure, LazyInit, ModelError, Unsupported, describe
 from ..internals import (
     ITEM,
     DispatchMode,
-    Released,
     aten,
     backward_pass,
     direct_call,
+    is_ordinary,
     make_readable,
     tree_flatten,
     unreadable,
@@ -36,6 +36,7 @@ from .trace import INPUT, OUTPUT, PAUSE, WEIGHT, Location, Step, TensorKind, Tra
 KEPT_WHOLE = {"pad", "instance_norm"}
 _SHAPE_CHANGES = {"squeeze_", "unsqueeze_", "transpose_", "t_"}
 _MOST_READS = 256  # a call with more is a Python loop over points, whose program would be no faster
+_MOST_STEPS = 16_000  # over three times SevenNet's. More are a Python loop too, and take many seconds to compile
 # TorchScript's optimizer calls these on its constants, which arrive as Python numbers.
 _COMPARISONS_OF_CONSTANTS: dict[Any, Any] = {aten.equal.default: operator.eq, ITEM: lambda number: number}
 _TRACED = "_fuseval_traced"  # the attribute of a tensor
@@ -48,6 +49,7 @@ class Memory:
 
     varies: bool  # with the values of the inputs
     writable: bool  # the call made it
+    weights: frozenset[int] = frozenset()  # by identity, those that it follows from, if it does not vary
 
 
 class Traced(NamedTuple):
@@ -113,7 +115,7 @@ class Recorder(DispatchMode):
         self.location: Location | None = None
         self.refusal: tuple[type[Unsupported], str] | None = None
         self.differentiates = False
-        self.reads_weights = False  # whether a value that does not vary reached Python, or set a size
+        self.read_weights: set[int] = set()  # by identity, those behind a constant that reached Python, or set a size
         self.trusts_indices = True  # False if the inputs may be made up, so that their indices don't fit together
         self._callers_backward_pass = backward_pass()
         self._count = 0
@@ -180,6 +182,8 @@ class Recorder(DispatchMode):
             return self._record(op, schema, args, kwargs)
 
     def _record(self, op: Any, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if len(self.trace.steps) > _MOST_STEPS:
+            refuse(f"the model runs over {_MOST_STEPS} ops in one call, which is too long to trace")
         written = self._vet(op, schema, args, kwargs) if schema.draws or schema.written else None
         backward = backward_pass() != self._callers_backward_pass
         self.differentiates |= backward
@@ -192,12 +196,13 @@ class Recorder(DispatchMode):
             arguments = tuple(sorted(arguments))  # autograd adds two gradients in either order
         keywords = tuple(zip(kwargs, keywords, strict=True))
         varies = any(memory.varies for memory in memories)
+        weights = frozenset() if varies else frozenset().union(*(memory.weights for memory in memories))
         if varies and not self.trusts_indices and _is_custom_with_indices(op, [values, options]):
             refuse(f"it gives indices to a custom operator, which may not check them ({op})")
 
         device = None
         if not (varies and self.expected):
-            result = self._computed(op, values, dict(zip(kwargs, options, strict=True)), varies)
+            result = self._computed(op, values, dict(zip(kwargs, options, strict=True)), varies, weights)
         elif schema.view:  # slices and splits depend on the size in ways that no guess captures
             device = args[0].device
             result = direct_call(op)(_on_meta(values[0]), *values[1:], **kwargs)
@@ -210,7 +215,7 @@ class Recorder(DispatchMode):
             if self._reads > _MOST_READS:
                 refuse("the model reads values on the host in a loop, which is too long to trace")
             if not varies:
-                self.reads_weights = True
+                self.read_weights |= weights
                 return result  # a constant, which shows in the arguments that it leads to
             is_assertion = result is None and op.namespace == "aten"
             if not is_assertion and not all(isinstance(item, int) for item in results):
@@ -218,26 +223,30 @@ class Recorder(DispatchMode):
         elif schema.name == "_conj":
             results = [results[0].resolve_conj()]
 
-        self.reads_weights |= schema.dynamic and not varies
+        if schema.dynamic:
+            self.read_weights |= weights
         self.trace.integers += integers
         self.trace.floats += floats
         first = self._count
         self._add_step(op, arguments, keywords, results, packed, device)
         if written is not None:
             written.memory.varies |= varies
+            written.memory.weights |= weights
             return args[0]
         for position, item in enumerate(results):
             if isinstance(item, Tensor):
-                memory = memories[0] if schema.view else Memory(varies, writable=True)
+                memory = memories[0] if schema.view else Memory(varies, writable=True, weights=weights)
                 results[position] = self._wrap(item, device or item.device, memory, first + position)
         return type(result)(results) if packed else results[0]
 
-    def _computed(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], varies: bool) -> Any:
+    def _computed(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], varies: bool, weights: frozenset[int]
+    ) -> Any:
         """An error tells of values too, and the model may catch it, as around a Cholesky factorization."""
         try:
             return direct_call(op)(*args, **kwargs)
         except Exception as error:
-            self.reads_weights |= not varies
+            self.read_weights |= weights
             if varies and not schema_of(op).view:
                 self.refusal = self.refusal or raised(error, self.location)
             raise
@@ -283,7 +292,7 @@ class Recorder(DispatchMode):
                 encoded.append(inner)
             elif isinstance(item, Tensor):
                 encoded.append(self.weight(item))
-                memories.append(Memory(varies=False, writable=False))
+                memories.append(Memory(varies=False, writable=False, weights=frozenset([id(item)])))
             else:
                 encoded.append(item)
         return tuple(encoded), values
@@ -291,7 +300,7 @@ class Recorder(DispatchMode):
     def weight(self, tensor: Tensor) -> int:
         """The number of a tensor from outside the call."""
         if id(tensor) not in self._weight_numbers:
-            if type(tensor) not in (Tensor, nn.Parameter, Released):
+            if not is_ordinary(tensor):
                 refuse(f"the model uses a tensor of the class {type(tensor).__name__}")
             self._weight_numbers[id(tensor)] = self._count
             self.weights.append(tensor)

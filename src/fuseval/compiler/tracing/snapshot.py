@@ -72,16 +72,16 @@ class _Entries:
 
 
 class _Attributes(_Entries):
-    """What a TorchScript module holds. C++ makes a number anew each time, so an equal one is reused."""
+    """What a TorchScript module holds. C++ makes a number or a list anew each time, so an equal one is reused."""
 
     def __init__(self, owner: Any, names: list[str]) -> None:
         super().__init__(owner, names)
-        self.numbers = [getattr(owner, name, ABSENT) for name in names]
+        self.first = [getattr(owner, name, ABSENT) for name in names]
 
     def __iter__(self) -> Iterator[Any]:
-        for name, old in zip(self.names, self.numbers, strict=True):
+        for name, old in zip(self.names, self.first, strict=True):
             new = getattr(self.owner, name, ABSENT)
-            yield old if _are_equal_scalars(old, new) else new
+            yield old if type(old) is type(new) and not isinstance(new, Tensor) and old == new else new
 
 
 class _Slots(_Entries):
@@ -107,6 +107,10 @@ class _Slots(_Entries):
 
 def _are_equal_scalars(a: Any, b: Any) -> bool:
     return type(a) is type(b) and type(a) in _SCALARS and a == b
+
+
+def _is_literal(value: Any) -> bool:
+    return all(map(_is_literal, value)) if type(value) in (list, tuple) else type(value) in _SCALARS
 
 
 class Snapshot:
@@ -207,9 +211,8 @@ class Snapshot:
         if isinstance(module, torch.jit.ScriptModule):
             self.scripted.append(module)
             names = scripted_attributes(module)
-            plain = [
-                key for key in names or () if type(getattr(module, key, ABSENT)) in (*_SCALARS, Tensor, nn.Parameter)
-            ]
+            values = {key: getattr(module, key, ABSENT) for key in names or ()}
+            plain = [key for key, value in values.items() if isinstance(value, Tensor) or _is_literal(value)]
             if plain != names:
                 self.unwatched = f"{name}, in TorchScript"
             self._hold(name, _Attributes(module, plain))

@@ -41,7 +41,7 @@ class Recording:
     outputs: list[Tensor]
     structure: Any
     differentiates: bool  # whether the call runs a backward pass
-    reads_weights: bool  # on the host, so that other values may give another trace
+    read_weights: list[Tensor]  # those that it reads on the host, so that other values may give another trace
     filled_a_cache: bool  # with a constant, so that the next call does less
     scratch: list[str]  # attributes in which the call leaves tensors that it never reads
     literals: list[Tensor]  # those of the weights that the call made from Python values
@@ -115,7 +115,7 @@ def _record(
         outputs=outputs,
         structure=structure,
         differentiates=recorder.differentiates,
-        reads_weights=recorder.reads_weights,
+        read_weights=[weight for weight in recorder.weights if id(weight) in recorder.read_weights],
         filled_a_cache=bool(survivors),
         scratch=scratch,
         literals=recorder.literals,
