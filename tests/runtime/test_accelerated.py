@@ -420,3 +420,26 @@ def test_an_error_that_the_module_catches_is_a_branch():
     with torch.no_grad(), accelerated(model):
         for x in (torch.zeros(6, 9, 4), torch.randn(6, 9, 4), torch.randn(6, 9, 4), torch.zeros(6, 9, 4)):
             close(model(x), Whitening()(x))
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_backward_pass_is_shared_among_threads_too(monkeypatch, counted, mixes):
+    class Tokens(nn.Sequential):
+        def forward(self, x, scale):
+            y = super().forward(x * scale) - (x.mean(0) if mixes else 0)
+            return y.flatten(0, 1), y.sum(1).cos(), y.exp()
+
+    def gradients(model):
+        flat, pooled, _ = model(x, scale)
+        return torch.autograd.grad(flat.sin().cumsum(0).sum() + pooled.cumsum(0).square().sum(), [x, scale])
+
+    monkeypatch.setattr("fuseval.runtime.splitting.LEAST_SPLIT_BYTES", 0)
+    monkeypatch.setattr("fuseval.runtime.plan.LAYER_BYTES", 1000)
+    model = Tokens(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+    x = torch.randn(13, 5, 8, requires_grad=True)
+    scale = torch.randn(13, 1, 1, requires_grad=True)
+    expected = gradients(model)
+    parts = counted(Program, "until_the_pause")
+    with accelerated(model):
+        torch.testing.assert_close(gradients(model), expected, rtol=1e-4, atol=1e-3)
+    assert len(parts) == 1 if mixes else len(parts) > 2

@@ -25,7 +25,7 @@ from .variants import Input, Variant
 MOST_VARIANTS = 8  # of one call. A model with more takes a path of its own for nearly every batch
 _MOST_OBSERVED = 6  # traces behind one guess
 _MOST_READ_BYTES = 1 << 20  # of the weights that are copied to see whether a trace still holds
-_WIDER = 2  # a range grows by this factor at a time, so that few batches leave it
+_WIDER = 4  # a range grows by this factor at a time, so that few batches leave it
 # A program that fails its check is built again without these, one after another.
 _RISKIEST_FIRST = "bfloat16", "winograd", "inductor", "triton", "row_fusion", "kernels"
 

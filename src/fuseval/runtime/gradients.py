@@ -5,6 +5,7 @@ call is computed again plainly, from its saved inputs.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiler import Bound, CompiledCall, GuardFailure
+from ..compiler import Bound, GuardFailure
 from ..compiler.internals import (
     is_batched,
     is_gradient_wanted,
@@ -22,6 +23,7 @@ from ..compiler.internals import (
     without_autocast,
 )
 from ..compiler.program import Paused, Sizes, Tensors
+from .splitting import SplitCall, joined, side_by_side
 
 Plain = Callable[[Tensors], Tensors]  # runs under autograd, on inputs that are leaves
 
@@ -33,20 +35,39 @@ class Derivative(NamedTuple):
     present: tuple[int, ...]  # the outputs that have a gradient
 
 
-class PausedCall(CompiledCall):
+class PausedCall(SplitCall):
     """A forward and a backward pass as one program, which waits between them for the outputs' gradients."""
 
     def execute(self, bound: Bound, tensors: Tensors, sizes: Sizes) -> Paused:
-        with torch.no_grad(), without_autocast():
-            paused = bound.program.until_the_pause(tensors, sizes)
+        parts = self.in_parts(bound, tensors, sizes, _plainly(bound.program.until_the_pause))
         if None in sizes:
             raise GuardFailure("a size shows only in the backward pass")
 
-        def resume(cotangents: Tensors) -> Tensors:
-            with torch.no_grad(), without_autocast():
-                return paused.resume(cotangents)
+        def resume(cotangents: Sequence[Tensor | None]) -> Tensors:
+            answers = zip(*(_shares(parts, at, value) for at, value in enumerate(cotangents)), strict=True)
+            tasks = [functools.partial(_gradients, part, own) for part, own in zip(parts, answers, strict=True)]
+            return joined(side_by_side(tasks))
 
-        return Paused(paused.tensors, resume)
+        return Paused(joined([part.tensors for part in parts]), resume)
+
+
+def _plainly[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch.no_grad(), without_autocast():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _shares(parts: Sequence[Paused], output: int, cotangent: Tensor | None) -> Sequence[Tensor | None]:
+    if cotangent is None or len(parts) == 1:
+        return [cotangent] * len(parts)
+    return cotangent.split([len(part.tensors[output]) for part in parts])
+
+
+def _gradients(part: Paused, cotangents: Any) -> Tensors:
+    """The program's results begin with the outputs."""
+    return _plainly(part.resume)(cotangents)[len(cotangents) :]
 
 
 @dataclass(frozen=True)

@@ -324,8 +324,8 @@ def _cloned(tensors: Tensors) -> Tensors:
 
 
 def _owned(results: Tensors, bound: Bound, first: int = 0) -> Tensors:
-    """Those from the `first` on, in memory of their own."""
-    pairs = list(zip(results, bound.program.graph.fresh, strict=True))[first:]
+    """A program's results from the `first` on, in memory of their own."""
+    pairs = zip(results, bound.program.graph.fresh[first:], strict=True)
     return [value if fresh else value.clone() for value, fresh in pairs]
 
 

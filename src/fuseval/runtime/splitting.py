@@ -3,6 +3,8 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,20 +22,20 @@ class SplitCall(CompiledCall):
     def _known(self) -> dict[tuple[Bound, int], list[int]]:
         return {}
 
-    def execute(self, bound: Bound, tensors: Tensors, sizes: Sizes) -> Tensors:
+    def execute(self, bound: Bound, tensors: Tensors, sizes: Sizes) -> Any:
+        return joined(self.in_parts(bound, tensors, sizes, functools.partial(self.run, bound.program)))
+
+    def in_parts[T](self, bound: Bound, tensors: Tensors, sizes: Sizes, run: Callable[[Tensors, Sizes], T]) -> list[T]:
+        """What `run` gives for each share of the rows."""
         cuts = self._cuts(bound, tensors, sizes)
         if len(cuts) <= 2:
-            return super().execute(bound, tensors, sizes)
-        parts: list[Tensors] = [()] * (len(cuts) - 1)
+            return [run(tensors, sizes)]
+        inputs = list(zip(map(Tensor.detach, tensors), self.inputs, strict=True))
 
-        def run(number: int) -> None:
-            span = slice(cuts[number], cuts[number + 1])
-            own = [tensor[span] if given.rows else tensor for tensor, given in zip(inputs, self.inputs, strict=True)]
-            parts[number] = self.run(bound.program, own, [span.stop - span.start])
+        def share(start: int, stop: int) -> T:
+            return run([tensor[start:stop] if given.rows else tensor for tensor, given in inputs], [stop - start])
 
-        inputs = list(map(Tensor.detach, tensors))
-        cpu_kernels().in_parallel(run, len(parts))
-        return [torch.cat(column) for column in zip(*parts, strict=True)]
+        return side_by_side([functools.partial(share, *span) for span in itertools.pairwise(cuts)])
 
     def _cuts(self, bound: Bound, tensors: Tensors, sizes: Sizes) -> list[int]:
         """Where the rows are cut; nowhere, unless they are shown to be independent and lie along the first axis."""
@@ -52,3 +54,20 @@ class SplitCall(CompiledCall):
             cuts = sorted({rows * part // count for part in range(count + 1)})
             self._known[bound, rows] = cuts if worthwhile and first_axis else []
         return self._known[bound, rows]
+
+
+def side_by_side[T](tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """Their results, from torch's threads. A single task has them all to itself."""
+    if len(tasks) == 1:
+        return [tasks[0]()]
+    results: list[Any] = [None] * len(tasks)
+
+    def run(number: int) -> None:
+        results[number] = tasks[number]()
+
+    cpu_kernels().in_parallel(run, len(tasks))
+    return results
+
+
+def joined(parts: Sequence[Tensors]) -> Tensors:
+    return parts[0] if len(parts) == 1 else [torch.cat(column) for column in zip(*parts, strict=True)]

@@ -17,6 +17,7 @@ from ..emitter import FULL
 from ..families import Family, family_of
 from ..nodes import arguments_of, is_tensor, meta_of, name_of, shape_of
 from ..normal_forms import from_the_start
+from ..pausing import stand_ins
 from ..sizes import Dim, Inexact, Size, is_static, product, quotient, row_axis
 from ..tracing.trace import located
 from ..views import EXPAND, PERMUTE, RESHAPE, SELECT, SLICE
@@ -119,6 +120,8 @@ class _Analysis:
         sized = any(isinstance(value, Size) for value in (*node.args, *node.kwargs.values()))
         if node.target is guards.check:
             self._check(node)
+            return None
+        if node.target is stand_ins:
             return None
         _require(not node.meta.get("effect"))
         if not (facts or sized) and is_static(shape_of(node)):
@@ -331,6 +334,10 @@ class _Analysis:
 
     def _item(self, node: Any) -> Fact:
         """One of an op's several results. Those of a layer that have no rows, such as statistics, go unused."""
+        if node.args[0].target is stand_ins:  # each answer at a pause is cut as the tensor that it answers
+            handed: Any = self.facts.get(node.args[0].args[0][node.args[1]])
+            _require(_is_plain(handed) and handed.outer)
+            return self.result(node, handed, handed.axis, uniform=False)
         source = self.facts[node.args[0]]
         return self.result(node, source, None if source.axis < 0 else source.axis)
 
