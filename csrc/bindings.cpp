@@ -44,6 +44,8 @@ PYBIND11_MODULE(FUSEVAL_MODULE, module) {
   KERNEL(group_norm);
   KERNEL(layer_norm);
   KERNEL(attention);
+  KERNEL(to_modes);
+  KERNEL(from_modes);
   KERNEL(compress);
   KERNEL(row_program);
 }

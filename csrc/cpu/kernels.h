@@ -80,6 +80,12 @@ void layer_norm(Out<float> out, const Epilogue& epilogue, In<float> x, In<float>
 void attention(Out<float> out, const Epilogue& epilogue, std::array<In<float>, 4> inputs, std::array<Axes, 4> strides,
                Axes shape, Index keys, Index value_width, float scale, float nothing);
 
+// Between `planes` and `(count, columns, planes)` complex modes. The other arguments are `Waves` in ops/nn/spectra.py.
+void to_modes(Out<float> out, In<float> x, std::array<In<float>, 2> tables, Axes sizes, In<Index> rows, Index count,
+              Index planes);
+void from_modes(Out<float> out, In<float> modes, std::array<In<float>, 2> tables, Axes sizes, In<Index> rows,
+                Index count, Index planes);
+
 // `matrices` is (count, depth, width), and has the type of `values`. compressed.h describes the results.
 void compress(Out<std::int32_t> index, Array values, In<void> matrices, Index count, Index depth, Index width);
 

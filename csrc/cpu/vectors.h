@@ -141,29 +141,48 @@ ALWAYS_INLINE V permuted(V v, Integers<V> order) {
 #endif
 }
 
-template <int Offset, class V, std::size_t... I>
-inline V interleave(V a, V b, std::index_sequence<I...>) {
+// Lane i of the result is lane Order::of(i) of a and b, one after the other.
+template <class Order, class V, std::size_t... I>
+ALWAYS_INLINE V shuffled(V a, V b, std::index_sequence<I...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (Offset + I / 2 + I % 2 * sizeof...(I))...);
+  return __builtin_shufflevector(a, b, Order::of(I)...);
 #else
-  return __builtin_shuffle(a, b, Integers<V>{(Offset + I / 2 + I % 2 * sizeof...(I))...});
+  return __builtin_shuffle(a, b, Integers<V>{Order::of(I)...});
 #endif
 }
 
+// Takes `Run` lanes from each of two vectors in turn, from the first or the second half of each block of lanes.
+template <int Lanes, int Block, int Run, int Half>
+struct Interleaved {
+  static constexpr int of(int i) {
+    const int turn = i % Block / Run;
+    return i / Block * Block + Half * Block / 2 + turn / 2 * Run + i % Run + turn % 2 * Lanes;
+  }
+};
+
+// One round of a transposition, in each group of `Block` vectors.
+template <int Block, int Run, class V, int N>
+ALWAYS_INLINE void interleave(V (&v)[N]) {
+  constexpr auto all = std::make_index_sequence<N>();
+  V next[N];
+#pragma GCC unroll 8
+  for (int pair = 0; pair < N / 2; ++pair) {
+    const int group = pair / (Block / 2) * Block, i = pair % (Block / 2);
+    const int to = group + i / Run * 2 * Run + i % Run;
+    next[to] = shuffled<Interleaved<N, Block, Run, 0>>(v[group + i], v[group + i + Block / 2], all);
+    next[to + Run] = shuffled<Interleaved<N, Block, Run, 1>>(v[group + i], v[group + i + Block / 2], all);
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < N; ++i) v[i] = next[i];
+}
+
+// AVX2 interleaves only within the halves of a vector in one instruction, so there the halves change places last.
 template <class V, int N>
 ALWAYS_INLINE void transpose(V (&v)[N]) {
-  constexpr auto all = std::make_index_sequence<N>();
+  constexpr int block = sizeof(V) == 32 ? N / 2 : N;
 #pragma GCC unroll 4
-  for (int round = 1; round < N; round *= 2) {
-    V next[N];
-#pragma GCC unroll 8
-    for (int i = 0; i < N / 2; ++i) {
-      next[2 * i] = interleave<0>(v[i], v[i + N / 2], all);
-      next[2 * i + 1] = interleave<N / 2>(v[i], v[i + N / 2], all);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < N; ++i) v[i] = next[i];
-  }
+  for (int round = 1; round < block; round *= 2) interleave<block, 1>(v);
+  if constexpr (block < N) interleave<N, block>(v);
 }
 
 }  // namespace fuseval::cpu

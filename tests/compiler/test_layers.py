@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from toys import compiled
 
 from fuseval.ops.dispatch import cpu_kernels
-from fuseval.ops.nn import copies
+from fuseval.ops.nn import copies, spectra
 
 sizes = st.integers(1, 70)
 
@@ -61,7 +61,7 @@ def test_complex_products(modes, rows, depth, columns):
     def product(a, b):
         return torch.view_as_real(torch.view_as_complex(a).mT @ torch.view_as_complex(b).conj())
 
-    assert "complex_bmm" in check(product, torch.randn(modes, depth, rows, 2), torch.randn(modes, depth, columns, 2))
+    assert "contiguous" in check(product, torch.randn(modes, depth, rows, 2), torch.randn(modes, depth, columns, 2))
 
 
 @pytest.mark.skipif(not cpu_kernels().multiplies_bfloat16(), reason="the processor has no bfloat16 dot product")
@@ -371,6 +371,48 @@ def test_a_spectral_convolution(norm, layout, grid, rows, columns):
 )
 def test_other_uses_of_a_spectrum(function):
     check(function, torch.randn(2, 3, 16, 16))
+
+
+@given(st.integers(1, 40), st.integers(1, 21), st.integers(1, 37), st.data())
+def test_the_kernels_for_any_modes(planes, height, width, data):
+    rows = data.draw(st.lists(st.integers(0, height - 1), min_size=1, unique=True))
+    columns = data.draw(st.lists(st.integers(0, width // 2), min_size=1, unique=True))
+    block = ..., torch.tensor(rows)[:, None], columns
+    grid = height, width
+    scale = (height * width) ** -0.5
+    x = torch.randn(planes, *grid)
+    got = spectra.to_modes(x, spectra.waves(grid, rows, columns, scale, inverse=False))
+    torch.testing.assert_close(got, torch.fft.rfft2(x.double(), norm="ortho")[block].cfloat(), rtol=0, atol=2e-6)
+
+    modes = torch.randn(got.shape, dtype=torch.complex64)
+    spectrum = torch.zeros(planes, height, width // 2 + 1, dtype=torch.complex128)
+    spectrum[block] = modes.cdouble()
+    got = spectra.from_modes(modes, spectra.waves(grid, rows, columns, scale, inverse=True))
+    torch.testing.assert_close(got, torch.fft.irfft2(spectrum, grid, norm="ortho").float(), rtol=0, atol=2e-6)
+
+
+def test_the_corners_of_a_spectrum_come_from_one_transform():
+    def corners(x):
+        spectrum = torch.fft.rfftn(x, dim=(2, 3, 4))
+        spans = slice(2), slice(-3, None)
+        return torch.cat([spectrum[:, :, a, b, :4].flatten(2) for a, b in product(spans, spans)], 2).imag
+
+    assert check(corners, torch.randn(2, 9, 8, 12, 16)).count("_some_modes") == 1
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_gated_unit_is_two_linear_layers(biased):
+    def unit(x, weight, bias):
+        value, _, gate = F.linear(x, weight, bias).split([24, 5, 24], -1)
+        return value * F.gelu(gate)
+
+    names = check(unit, torch.randn(3, 7, 20), torch.randn(53, 20) / 4, torch.randn(53) if biased else None)
+    assert [name for name in names if name != "reshape"] == ["linear", "linear"]
+
+
+@pytest.mark.parametrize("second", [slice(10, 40), slice(0, 40, 2), slice(-20, None)])
+def test_other_runs_of_a_products_columns(second):
+    check(lambda x, w: (y := x @ w)[:, :20] * y[:, second][:, :20], torch.randn(9, 12), torch.randn(12, 40))
 
 
 ACTIVATIONS = [F.relu, F.leaky_relu, F.silu, F.gelu, torch.tanh, torch.sigmoid, lambda x: F.gelu(x, approximate="tanh")]

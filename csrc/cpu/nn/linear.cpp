@@ -110,11 +110,14 @@ bool multiplies_bfloat16() {
 template <class T>
 void pack_matrix(T* out, Matrix<T> source, Index depth, Index columns) {
   const auto [matrix, row_stride, column_stride] = source;
-  for (Index c = 0; c < padded(columns); c += lanes<T>) {
-    T* to = out + c / strip * strip * depth + c % strip;
-    for (Index k = 0; column_stride == 1 && k < depth; ++k)
-      store(to + k * strip, c < columns ? load(matrix + k * row_stride + c, columns - c) : Vector<T>{});
-    for (Index k = 0; column_stride != 1 && k < depth; k += lanes<T>) {
+  const auto place = [&](Index k, Index c) { return out + c / strip * strip * depth + k * strip + c % strip; };
+  for (Index k = 0; column_stride == 1 && k < depth; ++k) {
+    for (Index c = 0; c < padded(columns); c += lanes<T>)
+      store(place(k, c), c < columns ? load(matrix + k * row_stride + c, columns - c) : Vector<T>{});
+  }
+  for (Index c = 0; column_stride != 1 && c < padded(columns); c += lanes<T>) {
+    T* to = place(0, c);
+    for (Index k = 0; k < depth; k += lanes<T>) {
       Vector<T> v[lanes<T>];
 #pragma GCC unroll 16
       for (int i = 0; i < lanes<T>; ++i)

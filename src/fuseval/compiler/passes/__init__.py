@@ -13,6 +13,7 @@ from ..fusion import fuse_rows
 from ..nodes import remove_dead_nodes
 from ..printing import listing
 from ..triton import AROUND_PRODUCTS, append_step, fuse_for_triton
+from .columns import split_products
 from .contractions import use_contractions
 from .copies import use_copy_kernel
 from .epilogues import fuse_epilogues
@@ -59,6 +60,7 @@ PASSES = [
     Pass("norms", lambda graph, _: spell_out_norms(graph), "row_fusion"),
     Pass("contractions", lambda graph, _: use_contractions(graph), "row_fusion"),
     Pass("gathers", lambda graph, _: multiply_fewer_rows(graph), "row_fusion"),
+    Pass("columns", lambda graph, _: split_products(graph), "kernels"),
     Pass("layers", lambda graph, o: use_layer_kernels(graph, o.winograd), "kernels"),
     Pass("fourier", lambda graph, _: truncate_transforms(graph), "kernels"),
     Pass("libraries", lambda graph, _: rewrite(graph, AROUND_PRODUCTS), "triton"),

@@ -126,7 +126,10 @@ def _pointwise(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None)
 
 
 def _stays_channels_first(graph: fx.Graph, x: fx.Node) -> bool:
-    """An FFT would copy a channels-last image. So would the change of layout, which only a wider filter repays."""
+    """An FFT along the last axis would copy a channels-last image.
+
+    So would the change of layout, which only a wider filter repays.
+    """
 
     def calls(*targets: Any) -> list[fx.Node]:
         return [node for target in targets for node in graph.find_nodes(op="call_function", target=target)]
@@ -135,7 +138,8 @@ def _stays_channels_first(graph: fx.Graph, x: fx.Node) -> bool:
     others = calls(
         layers.convolution, layers.depthwise, layers.linear, layers.group_norm, aten.native_group_norm.default
     )
-    return bool(calls(RFFT, INVERSE_RFFT)) or (meta_of(x).strides[-1] == 1 and not wider and not others)
+    along_lines = any(len(shape_of(node)) - 1 in node.args[1] for node in calls(RFFT, INVERSE_RFFT))  # type: ignore[operator]
+    return along_lines or (meta_of(x).strides[-1] == 1 and not wider and not others)
 
 
 def _as_points(image: fx.Node) -> fx.Node:

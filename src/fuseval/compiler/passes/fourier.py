@@ -5,79 +5,64 @@ and which are written before an inverse one.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ...ops.nn import layers
+from ...ops.nn import spectra
 from ..emitter import FULL
 from ..internals import INVERSE_RFFT, RFFT, aten
 from ..nodes import added, arguments_of, instead, is_tensor, name_of, shape_of, typed
 from ..sizes import is_static
+from .layer_nodes import part_of
 from .rules import rewrite
 
 Modes = Sequence[Sequence[int]]  # for each transformed axis
-Matrices = tuple[Tensor | None, Tensor]  # for the last axis but one, if it is transformed; and packed, for the last
 
 
 def _pays(grid: Sequence[int], modes: Modes) -> bool:
-    """An FFT takes about as long as 8 n log₂ n multiplications in a matrix product."""
+    """An FFT takes about as long as 4 n log₂ n multiplications in a matrix product."""
     height, width = (1, *grid)[-2:]
-    rows, columns = (0, *map(len, modes))[-2:]
-    products = 2 * width * (rows * (height + 2 * columns) or columns)
-    return all(modes) and products < 8 * height * width * math.log2(height * width)
+    rows, columns = (1, *map(len, modes))[-2:]
+    products = columns * height * (width + 2 * min(rows, height // 2 + 1))
+    return all(modes) and products < 4 * height * width * math.log2(height * width)
 
 
-def _matrices(grid: Sequence[int], modes: Modes, normalization: int, inverse: bool) -> Matrices:
-    """Real matrices that pair each real part with its imaginary one. The inverse's are their transposes."""
-
-    def waves(axis: int) -> Tensor:
-        turns = torch.arange(grid[axis], device="cpu").outer(torch.tensor(modes[axis], device="cpu")) % grid[axis]
-        return torch.exp(turns.double() * (-2j * math.pi / grid[axis]))
-
-    last = waves(-1) / math.prod(grid) ** (normalization / 2)
-    if inverse:  # a mode stands for its mirror image too
-        last *= torch.tensor([2 if 2 * mode % grid[-1] else 1 for mode in modes[-1]], device="cpu")
-    across = torch.view_as_real(torch.cat([last, 1j * last][: len(grid)])).flatten(1).float()
-    down = torch.view_as_real(waves(-2)).flatten(1).float() if len(grid) > 1 else None
-    return down if inverse or down is None else down.T.contiguous(), layers.pack(across.T if inverse else across)
+def _waves(grid: Sequence[int], modes: Modes, normalization: int, inverse: bool) -> spectra.Waves:
+    """A line is a plane of one row."""
+    scale = math.prod(grid) ** (-normalization / 2)
+    rows, columns = ([0], *modes)[-2:]
+    return spectra.waves((1, *grid)[-2:], rows, columns, scale, inverse)
 
 
-def _mixed(x: Tensor, matrix: Tensor | None) -> Tensor:
-    return x if matrix is None else layers.along(x, matrix, -2)
-
-
-def _times(x: Tensor, packed: Tensor, rows: Sequence[int], columns: int) -> Tensor:
-    return layers.linear(layers.dense([*rows, columns]), x.reshape(math.prod(rows), -1), packed, None, columns)
-
-
-def _some_modes(x: Tensor, matrices: Matrices, modes: Modes) -> Tensor:
-    sizes = [len(along) for along in modes[-2:]]
-    parts = _times(_mixed(x, matrices[0]), matrices[1], [*x.shape[: -len(sizes)], *sizes[:-1]], 2 * sizes[-1])
-    out = parts.view(torch.complex64)
+def _some_modes(x: Tensor, waves: spectra.Waves, modes: Modes) -> Tensor:
+    if len(modes) == 1:
+        return spectra.to_modes(x.unsqueeze(-2), waves).squeeze(-2)
+    out = spectra.to_modes(x, waves)
     for axis in range(-len(modes), -2):
         out = torch.fft.fft(out, dim=axis).index_select(axis, torch.tensor(modes[axis], device="cpu"))
     return out
 
 
 def _from_few_modes(
-    blocks: Sequence[Tensor], picks: Tensor | None, matrices: Matrices, sizes: Sequence[int], width: int
+    blocks: Sequence[Tensor], picks: Tensor | None, waves: spectra.Waves, sizes: Sequence[int]
 ) -> Tensor:
     """`picks` counts through the blocks' modes from 1, with 0 for a zero. It gives a spectrum of these `sizes`."""
-    modes = torch.cat([block.resolve_conj().flatten(-len(sizes)) for block in blocks], -1)
-    if picks is not None:
-        modes = torch.nn.functional.pad(modes, (1, 0)).index_select(-1, picks)
-    spectrum = modes.unflatten(-1, sizes)
-    down, across = matrices
-    if down is None:
-        return _times(torch.view_as_real(spectrum), across, spectrum.shape[:-1], width)
+    parts = [block.flatten(-len(sizes)).movedim(-1, 0) for block in blocks]
+    if picks is None:
+        modes = torch.cat(parts) if len(parts) > 1 else parts[0]
+    else:
+        modes = torch.cat([torch.zeros_like(parts[0][:1]), *parts]).index_select(0, picks)
+    spectrum = modes.movedim(0, -1).unflatten(-1, sizes)
+    if len(sizes) == 1:
+        return spectra.from_modes(spectrum.unsqueeze(-2), waves).squeeze(-2)
     if len(sizes) > 2:
         spectrum = torch.fft.ifftn(spectrum, dim=tuple(range(-len(sizes), -2)), norm="forward")
-    parts = _times(torch.view_as_real(spectrum), across, spectrum.shape[:-1], 2 * width)
-    return _mixed(parts.view(*spectrum.shape[:-2], -1, width), down)
+    return spectra.from_modes(spectrum, waves)
 
 
 def _takes(image: fx.Node, axes: Sequence[int]) -> bool:
@@ -108,23 +93,39 @@ def _is_pick(node: Any) -> bool:
     )
 
 
-def _forward(node: fx.Node, *_: Any) -> fx.Node | None:
-    """`node` may be the last of some slices and shifts of a spectrum."""
-    chain: list[Any] = [node]
-    while _is_pick(chain[0]):
-        chain.insert(0, chain[0].args[0])
-    if chain[0].target is not RFFT or any(map(_is_pick, node.users)):
-        return None
-    x, axes, normalization = chain[0].args[:3]
+def _ends(chain: list[Any]) -> Iterator[list[Any]]:
+    """Each way from a transform through slices and shifts to a node that something else reads."""
+    picks = [user for user in chain[-1].users if _is_pick(user)]
+    if len(picks) < len(chain[-1].users):
+        yield chain
+    for pick in picks:
+        yield from _ends([*chain, pick])
+
+
+def _truncate(transform: Any) -> None:
+    """One kernel gives all the blocks of modes that are read, and each reader gets its slice of that."""
+    x, axes, normalization = transform.args[:3]
     if not _takes(x, axes):
-        return None
-    kept = _kept(chain[0], chain[1:])
+        return
     first = axes[0]
+    blocks = {chain[-1]: _kept(transform, chain[1:]) for chain in _ends([transform])}
+    if transform in blocks or any(kept[:first] != _kept(transform, [])[:first] for kept in blocks.values()):
+        return
+    runs = [list(dict.fromkeys(tuple(kept[axis]) for kept in blocks.values())) for axis in axes]
+    modes = [list(itertools.chain(*along)) for along in runs]
     grid = shape_of(x)[first:]
-    modes = kept[first:]
-    if kept[:first] != _kept(chain[0], [])[:first] or not _pays(grid, modes):
-        return None
-    return instead(node, _some_modes, x, added(node, _matrices, grid, modes, normalization, False), modes)
+    if not _pays(grid, modes):
+        return
+    with transform.graph.inserting_before(transform):
+        waves = added(transform, _waves, grid, modes, normalization, False)
+        shape = *shape_of(x)[:first], *map(len, modes)
+        whole = added(transform, _some_modes, x, waves, modes, shape=shape)
+        for node, kept in blocks.items():
+            block = whole
+            for axis, along in zip(axes, runs, strict=True):
+                start = sum(map(len, along[: along.index(tuple(kept[axis]))]))
+                block = part_of(block, axis, start, start + len(kept[axis])) if len(along) > 1 else block
+            node.replace_all_uses_with(block)
 
 
 def _only_places(node: Any, first: int) -> bool:
@@ -185,11 +186,11 @@ def _inverse(node: fx.Node, spectrum: fx.Node, axes: Sequence[int], normalizatio
         return None
     count = sum(math.prod(shape_of(block)[axes[0] :]) for block in blocks)
     in_order = torch.equal(picks.flatten(), torch.arange(count, device="cpu") + 1)
-    matrices = added(node, _matrices, grid, modes, normalization, True)
-    return instead(
-        node, _from_few_modes, blocks, None if in_order else picks.flatten(), matrices, [*picks.shape], width
-    )
+    waves = added(node, _waves, grid, modes, normalization, True)
+    return instead(node, _from_few_modes, blocks, None if in_order else picks.flatten(), waves, [*picks.shape])
 
 
 def truncate_transforms(graph: fx.Graph) -> None:
-    rewrite(graph, {aten.slice.Tensor: _forward, INVERSE_RFFT: _inverse})
+    for transform in graph.find_nodes(op="call_function", target=RFFT):
+        _truncate(transform)
+    rewrite(graph, {INVERSE_RFFT: _inverse})

@@ -16,7 +16,7 @@ from ..nodes import Role, absorbs, added, instead, meta_of, remove_dead_nodes, s
 from ..normal_forms import INDEX_ADD, INDEX_SELECT, rows_where
 from ..sizes import is_static, row_axis
 from ..views import SLICE
-from .layer_nodes import full_precision
+from .layer_nodes import full_precision, part_of
 from .rules import rewrite
 
 _MM = aten.mm.default
@@ -37,11 +37,6 @@ def multiply_fewer_rows(graph: fx.Graph) -> None:
 
 def _product(x: fx.Node, weights: fx.Node) -> fx.Node:
     return added(x, _MM, x, weights, shape=(shape_of(x)[0], shape_of(weights)[1]))
-
-
-def _part(weights: fx.Node, axis: int, start: int, stop: int) -> fx.Node:
-    shape = [stop - start if own == axis else size for own, size in enumerate(shape_of(weights))]
-    return added(weights, SLICE, weights, axis, start, stop, shape=shape)
 
 
 def _joined(parts: Sequence[fx.Node], axis: int) -> fx.Node:
@@ -80,7 +75,7 @@ def _gathered_later(node: fx.Node, x: Any, weights: fx.Node) -> fx.Node | None:
     cuts = itertools.accumulate((shape_of(factor)[1] for factor in factors), initial=0)
     terms = []
     for factor, (start, stop) in zip(factors, itertools.pairwise(cuts), strict=True):
-        own = _part(weights, 0, start, stop)
+        own = part_of(weights, 0, start, stop)
         if _is_gathered(factor):
             table, *where = factor.args
             terms.append(added(node, INDEX_SELECT, _product(table, own), *where, shape=shape_of(node)))
@@ -128,7 +123,7 @@ def _multiply_each_slice(node: fx.Node, terms: Sequence[Any]) -> None:
     for user in list(node.users):
         with node.graph.inserting_before(user):
             start = user.args[2]
-            user.replace_all_uses_with(_product(x, _part(weights, 1, start, start + shape_of(user)[1])))
+            user.replace_all_uses_with(_product(x, part_of(weights, 1, start, start + shape_of(user)[1])))
 
 
 def _scattered_first(node: fx.Node, base: Any, axis: int, index: fx.Node, values: Any, **scale: Any) -> fx.Node | None:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..nodes import instead, meta_of, shape_of, typed
+from ..nodes import added, instead, meta_of, shape_of, typed
 from ..sizes import Dim, contiguous, is_static
+from ..views import SLICE
 
 
 def as_layer(node: fx.Node, kernel: Any, channels: Any, strides: Sequence[Dim] | None, *args: Any) -> fx.Node:
@@ -17,6 +18,11 @@ def as_layer(node: fx.Node, kernel: Any, channels: Any, strides: Sequence[Dim] |
     layer.meta["tensor"] = meta_of(node)._replace(strides=tuple(strides))
     layer.meta["channels"] = channels
     return layer
+
+
+def part_of(whole: fx.Node, axis: int, start: int, stop: int) -> fx.Node:
+    shape = [stop - start if own == axis else size for own, size in enumerate(shape_of(whole))]
+    return added(whole, SLICE, whole, axis, start, stop, shape=shape)
 
 
 def channels_last(shape: Sequence[Dim]) -> list[Dim]:

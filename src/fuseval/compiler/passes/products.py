@@ -28,11 +28,11 @@ def _one_reshape(node: fx.Node, x: Any, shape: Any) -> fx.Node | None:
 
 
 def _bmm(node: fx.Node, a: fx.Node, b: fx.Node) -> fx.Node | None:
+    if typed(a, b, dtype=torch.complex64):  # torch would copy each of a factor's matrices by itself
+        return instead(node, torch.bmm, *(added(node, Tensor.contiguous, factor) for factor in (a, b)))
     _, rows, columns = shape_of(node)
     if not is_static(shape_of(b)[1:]) or min(magnitude(rows), columns) < _FEWEST:
         return None
-    if typed(a, b, dtype=torch.complex64):
-        return instead(node, layers.complex_bmm, a, added(node, Tensor.contiguous, b))
     if not full_precision(a, b):
         return None
     # `matmul` copies its factors to join their batch axes. The kernel takes two.

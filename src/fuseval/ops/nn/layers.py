@@ -109,14 +109,6 @@ def along(x: Tensor, matrix: Tensor, axis: int) -> Tensor:
     return out.permute(sorted(range(x.dim()), key=order.__getitem__))
 
 
-def complex_bmm(a: Tensor, b: Tensor) -> Tensor:
-    """The real and the imaginary part of `a` each meet both parts of `b`, which has to be contiguous."""
-    parts = torch.view_as_real(a.resolve_conj()).movedim(-1, 1)
-    right = torch.view_as_real(b.resolve_conj()).flatten(2)[:, None].expand(-1, 2, -1, -1)
-    products = bmm(dense([*parts.shape[:3], right.shape[3]]), parts, right, None).view(a.dtype)
-    return torch.add(products[:, 0], products[:, 1], alpha=1j)
-
-
 def transformed(size: Ints, stride: Ints, grid: Ints) -> tuple[int, int]:
     """The taps along the last two axes that go through Winograd's transform: 3, 5 or 7 on a line or a square.
 
