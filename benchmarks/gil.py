@@ -1,46 +1,44 @@
-"""The share of a repeated pass that may hold Python's lock: `python benchmarks/gil.py unet dit mace`.
+"""The share of a repeated pass that holds Python's lock, on one thread: `python benchmarks/gil.py unet dit mace`.
 
-It is the time outside our C++ kernels, on one thread. That is an upper bound, since torch's ops release the lock too.
+py-spy samples this process twice over: once throughout, and once only where the lock is held.
 """
 
+import os
+import subprocess
 import sys
-import time
+import tempfile
+from pathlib import Path
 
 import torch
 from test_calls import sides
 
-from fuseval.ops.dispatch import cpu_kernels
+SECONDS = 15
+PY_SPY = Path(sys.executable).with_name("py-spy")
 
-ROUNDS = 3
+
+def sampler(path, option):
+    options = "--nonblocking", "--format=raw", "--rate=200", f"--duration={SECONDS}", f"--output={path}", option
+    return subprocess.Popen([PY_SPY, "record", f"--pid={os.getpid()}", *options], stdout=subprocess.DEVNULL)
 
 
-def time_the_kernels():
-    """Returns a list that gets the duration of each call."""
-    durations = []
+def samples_in_passes(path):
+    stacks = [line.rpartition(" ") for line in path.read_text().splitlines()]
+    return sum(int(count) for stack, _, count in stacks if "fuseval/" in stack)
 
-    def timed(kernel):
-        def call(*arguments):
-            begin = time.perf_counter()
-            result = kernel(*arguments)
-            durations.append(time.perf_counter() - begin)
-            return result
 
-        return call
-
-    for name, kernel in vars(cpu_kernels()).copy().items():
-        if callable(kernel) and name != "in_parallel":
-            setattr(cpu_kernels(), name, timed(kernel))
-    return durations
+def share_with_the_lock(evaluator, folder):
+    paths = folder / "held", folder / "all"
+    samplers = list(map(sampler, paths, ("--gil", "--idle")))
+    while any(process.poll() is None for process in samplers):
+        evaluator()
+    held, total = map(samples_in_passes, paths)
+    return held / total
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    durations = time_the_kernels()
     for name in sys.argv[1:]:
         evaluator, _ = sides(name, torch.device("cpu"), None)
         evaluator()
-        durations.clear()
-        begin = time.perf_counter()
-        for _ in range(ROUNDS):
-            evaluator()
-        print(f"{name}: at most {1 - sum(durations) / (time.perf_counter() - begin):.0%}")
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"{name}: {share_with_the_lock(evaluator, Path(folder)):.1%}")

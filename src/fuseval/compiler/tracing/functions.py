@@ -1,5 +1,6 @@
 """The part of tracing that happens above the dispatcher, where torch's Python functions are called."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..internals import without_dispatch_modes
 from .recorder import KEPT_WHOLE, Recorder, active_recorder, refuse, traced
 from .trace import Location
 
-_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
+_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), contextlib.__file__
 _MOST_CLASSES = 1024  # of a one-hot encoding that is looked up in an identity matrix
 
 
