@@ -71,6 +71,8 @@ STEPS = [
     lambda x: torch.cat([(x + 1)[1:], (x + 2)[:1]]),
     lambda x: (x + 1).view(20, -1).T.contiguous() * x,
     lambda x: (x + 1)[0] * x,
+    lambda x: (x + 1)[2:].mean(0) * x,
+    lambda x: (x + 1)[1::2].mean(0) * x,
 ]
 
 

@@ -123,7 +123,7 @@ def test_a_spectrum_that_is_a_sum_of_padded_corners():
             F.pad(spectrum[..., :3, :2], (0, 7, 0, 13)) + F.pad(spectrum[..., -3:, :2], (0, 7, 13, 0))
         )
 
-    assert check(layer, torch.randn(2, 3, 16, 16))[-1] == "_from_few_modes"
+    assert check(layer, torch.randn(2, 9, 16, 16))[-1] == "_from_few_modes"
 
 
 @pytest.mark.parametrize(("groups", "kernel"), [(2, True), (4, True), (8, False)])
@@ -347,7 +347,7 @@ def test_a_spectral_convolution(norm, layout, grid, rows, columns):
             kept[block] = spectrum[block] * torch.complex(*weight)
         return torch.fft.irfftn(kept, grid, axes, norm)
 
-    targets = check(layer, torch.randn(2, 3, *grid), torch.randn(2, 2, 3, *[1] * len(grid)))
+    targets = check(layer, torch.randn(2, 9, *grid), torch.randn(2, 2, 9, *[1] * len(grid)))
     assert columns > 4 or {"_some_modes", "_from_few_modes"} <= set(targets)
 
 
@@ -370,7 +370,15 @@ def test_a_spectral_convolution(norm, layout, grid, rows, columns):
     ],
 )
 def test_other_uses_of_a_spectrum(function):
-    check(function, torch.randn(2, 3, 16, 16))
+    check(function, torch.randn(2, 9, 16, 16))
+
+
+def test_a_single_plane_stays_with_the_fft():
+    assert "_fft_r2c" in check(lambda x: torch.fft.rfft2(x)[..., :8, :8], torch.randn(1, 1, 64, 64))
+
+
+def test_a_product_in_place_keeps_its_dtype():
+    check(lambda x, scale: x.sin().mul_(scale.double()).cos(), torch.randn(5, 20), torch.randn(20))
 
 
 @given(st.integers(1, 40), st.integers(1, 21), st.integers(1, 37), st.data())

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fuseval import accelerated
-from fuseval.compiler import CompiledCall, Variant
+from fuseval.compiler import CompiledCall, GuardFailure, Input, Optimizations, Snapshot, Variant
 from fuseval.compiler.fusion.regions import RowProgram
 from fuseval.compiler.program import Program
 
@@ -131,3 +131,91 @@ assert block.explain().sections[0].modules == ["Counting"]
 assert not {"torch._dynamo", "sympy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
+
+
+class TwoLists(nn.Linear):
+    def __init__(self, rule):
+        super().__init__(16, 16)
+        self.rule = rule
+
+    def forward(self, a, b):
+        return super().forward(self.rule(a, b)).tanh()
+
+
+def padded(a, b):
+    missing = len(a) - len(b)
+    return a + (torch.cat([b, b.new_zeros(missing, 16)]) if missing > 0 else b[: len(a)])
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        padded,
+        lambda a, b: b.sin() if len(a) < len(b) else b * a[len(a) - len(b) :],
+        lambda a, b: b.sin() if len(b) > 850 else b * a[len(a) - len(b) :] if len(a) > len(b) else b.cos(),
+        lambda a, b: a[: 2 * len(b)].sin().sum(0) + b,
+    ],
+)
+def test_python_that_compares_two_sizes(rule):
+    model = TwoLists(rule)
+    twin = copy.deepcopy(model)
+    with torch.no_grad(), accelerated(model):
+        for sizes in [(900, 400), (800, 500), (400, 900), (300, 700), (350, 800), (900, 500), (300, 200_000)]:
+            given = [torch.randn(size, 16) for size in sizes]
+            torch.testing.assert_close(model(*given), twin(*given), rtol=1e-3, atol=1e-3)
+
+
+def test_a_program_refuses_a_slice_that_passes_the_end():
+    def tail(a, b):
+        return [(b * a[len(a) - len(b) :]).sin()], None
+
+    def lists(*sizes):
+        return [torch.randn(size, 16) for size in sizes]
+
+    call = CompiledCall(tail, [Input()] * 2, Snapshot(), Optimizations(kernels=True, row_fusion=True))
+    program = call.look(lists(19, 7), [lists(37, 11)]).program
+    with pytest.raises(GuardFailure, match="slice"):
+        call.run(program, lists(30, 50), [30, 50, None])
+
+
+def test_twins_whose_arguments_have_other_roles(monkeypatch):
+    monkeypatch.setattr("fuseval.runtime.splitting.LEAST_SPLIT_BYTES", 0)
+    monkeypatch.setattr("fuseval.runtime.modules.Twins.first_like", lambda *_: layers[0])
+    layers = nn.ModuleList(TwoLists(lambda a, b: a + (b + table).amax(0)) for _ in range(2))
+    table = torch.randn(200, 16)
+    arguments = [(torch.randn(rows, 16), table.flip(0)) for rows in (250, 200)]
+    with torch.no_grad():
+        expected = [layer(*given) for layer, given in zip(layers, arguments, strict=True)]
+        with accelerated(layers):
+            close([layer(*given) for layer, given in zip(layers, arguments, strict=True)], expected)
+
+
+def test_twins_with_other_settings_keep_their_own_programs(counted):
+    blocks = nn.ModuleList(
+        nn.Sequential(nn.Conv1d(8, 8, 3, padding=gap, dilation=gap), nn.GELU(), nn.Tanh()) for gap in range(1, 11)
+    )
+    built = counted(Variant, "_analysed")
+    for _ in range(2):
+        with torch.no_grad(), accelerated(blocks):
+            for block in blocks:
+                block(torch.ones(4, 8, 32))
+    assert len(built) == len(blocks)
+
+
+def test_labels_that_are_all_negative():
+    model = TwoLists(lambda a, b: a * (b < 0)[:, None])
+    with torch.no_grad(), accelerated(model) as block:
+        model(torch.randn(9, 16), torch.full((9,), -1))
+    assert block.explain().sections[0].modules == ["TwoLists"]
+
+
+def test_an_argument_keeps_its_class():
+    class Logarithm(nn.Parameter):
+        pass
+
+    model = TwoLists(lambda a, b: a * (b.exp() if isinstance(b, Logarithm) else b))
+    given = torch.randn(9, 16), Logarithm(torch.randn(16))
+    with torch.no_grad():
+        expected = model(*given)
+        with accelerated(model):
+            close(model(*given), expected)

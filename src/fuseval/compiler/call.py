@@ -154,7 +154,7 @@ class CompiledCall:
             if same_constants(bound.recording, recording):
                 sizes = bound.variant.trace.sizes_of(recording.trace) or bound.variant.computes(recording.trace)
                 if sizes:
-                    bound.variant.add_verified(bound.state, sizes)
+                    bound.variant.add_verified(bound.state, sizes, bound.rejected)
                     return bound
         if len(self.bound) >= MOST_VARIANTS:
             raise Unsupported("the model takes another path for nearly every batch")
@@ -219,7 +219,7 @@ class CompiledCall:
     def _variant(self, recording: Recording, others: Iterable[Tensors]) -> Variant:
         """The known one that fits; or a known one made more general, which it replaces; or a new one."""
         trace = recording.trace
-        alike = [variant for variant in self.variants if variant.trace.steps == trace.steps]
+        alike = [known for known in self.variants if known.trace.steps == trace.steps and known.inputs == self.inputs]
         for variant in alike:
             if variant.trace.sizes_of(trace) is not None:
                 return variant
@@ -276,6 +276,8 @@ class CompiledCall:
             try:
                 program = self._program(variant, recording)
                 outputs = self.run(program, tensors, variant.sizes_of(_shapes(tensors)) or [])
+                if [value.dtype for value in outputs] != [value.dtype for value in recording.outputs]:
+                    raise Unsupported("the compiled call gives another dtype than the model's")
                 gaps = self._distances(recording.structure, outputs, recording.outputs)
                 if self._is_rounding(gaps, program, variant, recording, tensors):
                     return program, max(gaps)
@@ -303,15 +305,15 @@ class CompiledCall:
             low = [min(a, math.ceil(n / f)) for a, n, f in zip(known.low, sizes, factors, strict=True)]
             high = [max(b, n * f) for b, n, f in zip(known.high, sizes, factors, strict=True)]
             if any(map(int.__lt__, sizes, known.low)):
-                self._verify(bound, variant.trace.consistent(low))
+                self._verify(bound, variant.trace.with_differences(low))
             if any(map(int.__gt__, sizes, known.high)):
-                self._verify(bound, variant.trace.consistent(high))
+                self._verify(bound, variant.trace.with_differences(high))
         return variant.is_verified(bound.state, sizes) or self._verify(bound, sizes)
 
     def _verify(self, bound: Bound, sizes: Sequence[int]) -> bool:
         holds = dry_run(self.function, bound.variant.trace.at(sizes), bound.recording, self.state)
         if holds:
-            bound.variant.add_verified(bound.state, sizes)
+            bound.variant.add_verified(bound.state, sizes, bound.rejected)
         else:
             bound.rejected.add(tuple(sizes))
         return holds

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import views
+from . import guards, views
 from .internals import TO_COPY, aten
 from .nodes import Role, dense_meta, meta_of, role_of, shape_of
-from .sizes import Shape, Size
+from .sizes import Shape, Size, symbols_of
 from .tracing.trace import Location, TensorMeta
 from .views import EXPAND, PERMUTE, RESHAPE, SCATTERS, SLICE, View
 
@@ -21,6 +21,7 @@ class Emitter:
     def __init__(self, dynamic: Collection[int]) -> None:
         self.graph = fx.Graph()
         self.dynamic = dynamic  # the symbols that only the running call can tell
+        self.unbound = set(dynamic)  # those of them that it has not told so far
         self.location: Location | None = None
         self._known: dict[Any, fx.Node] = {}
 
@@ -71,6 +72,8 @@ class Emitter:
                 return self.view(x.args[0], views.permute(shape_of(x.args[0]), [x.args[1][a] for a in order]), recorded)
             moved = [axis for axis in order if shape_of(x)[axis] != 1]
             view = views.reshape(view.shape) if moved == sorted(moved) else view
+        if view.op is SLICE:
+            self._check_fit(x, view)
         if view.op is RESHAPE and x.target is RESHAPE:
             x = x.args[0]
         if view.op in (RESHAPE, EXPAND, SLICE) and view.shape == shape_of(x):
@@ -79,6 +82,18 @@ class Emitter:
         if x.target is FULL and view.dtype is None:
             return self.full(meta, x.args[1])
         return self.call(view.op, (x, *view.args), meta)
+
+    def _check_fit(self, whole: fx.Node, view: View) -> None:
+        """A slice that passes the end comes out shorter, and kernels trust its length. Unrelated sizes may do that."""
+        axis, *span = view.args
+        numbers = shape_of(whole)[axis], view.shape[axis], *span
+        related = {(), symbols_of(numbers[0])}
+        if self.unbound.isdisjoint(symbols_of(view.shape[axis])) and not related.issuperset(map(symbols_of, numbers)):
+            self.effect(guards.check_slice, numbers)
+
+    def bind(self, symbol: int, value: fx.Node) -> None:
+        self.effect(guards.bind, (guards.SIZES, symbol, value))
+        self.unbound.discard(symbol)
 
     def reshape(self, x: fx.Node, shape: Shape) -> fx.Node:
         return self.view(x, views.reshape(shape))
@@ -99,6 +114,8 @@ class Emitter:
 
     def replace_part(self, whole: fx.Node, view: View, part: fx.Node) -> fx.Node:
         """`whole` with `part` in the place of its `view`."""
+        if view.op is SLICE:
+            self._check_fit(whole, view)
         if view.shape == shape_of(whole):
             return part
         if part.target is view.op and part.args == (

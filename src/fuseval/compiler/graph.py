@@ -109,8 +109,7 @@ class _Builder:
 
     def add(self, number: int, step: Step, args: list[Any], kwargs: dict[str, Any], results: list[Any]) -> None:
         for symbol, operands in self.differences[number]:
-            length = self.emit.effect(operator.sub, [Size(1, (operand,)) for operand in operands])
-            self.emit.effect(guards.bind, (guards.SIZES, symbol, length))
+            self.emit.bind(symbol, self.emit.effect(operator.sub, [Size(1, (operand,)) for operand in operands]))
         schema = schema_of(step.op)
         if schema.view:
             self._add_views(step.op, args, results)
@@ -168,7 +167,7 @@ class _Builder:
         if op.namespace != "aten" or not name.endswith("_") or pure is None:
             raise Unsupported(located(f"the model writes to a tensor with an unknown op ({op})", self.emit.location))
         meta = target.meta
-        if name[:-1] not in NORMAL_FORMS:
+        if name[:-1] in _ARITHMETIC or name[:-1] not in NORMAL_FORMS:
             meta = meta._replace(dtype=_result_type(pure, args, kwargs, meta))
         node = self.emit.like(self._call(pure, args, kwargs, meta), target.meta)
         wholes = self._through(target.memory.node, target.views[:-1])
@@ -212,7 +211,7 @@ class _Builder:
 
     def _expect(self, node: fx.Node, expected: Any, symbol: int | None, reason: str) -> None:
         if symbol is not None:
-            self.emit.effect(guards.bind, (guards.SIZES, symbol, node))
+            self.emit.bind(symbol, node)
         elif node not in self.checked:
             self.emit.effect(guards.check, (node, expected, located(reason, self.emit.location)))
         self.checked.add(node)

@@ -10,6 +10,10 @@ def check(value: Any, expected: Any, reason: str) -> None:
         raise GuardFailure(reason)
 
 
+def check_slice(whole: int, length: int, start: int, end: int | None, step: int) -> None:
+    check(len(range(whole)[start:end:step]), length, "a slice has another length at these sizes")
+
+
 def bind(sizes: list[Any], symbol: int, value: int) -> None:
     sizes[symbol] = value
 

@@ -60,6 +60,10 @@ def evaluate(size: Dim, sizes: Sequence[int]) -> int:
     return size.factor * math.prod([sizes[symbol] for symbol in size.symbols]) + size.offset
 
 
+def symbols_of(size: Dim | None) -> tuple[int, ...]:
+    return size.symbols if isinstance(size, Size) else ()
+
+
 def magnitude(size: Dim) -> int:
     """A key that sorts sizes as they would be with very many rows."""
     return size if isinstance(size, int) else (size.factor << 32 * len(size.symbols)) + size.offset

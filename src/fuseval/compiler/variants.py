@@ -1,6 +1,7 @@
 """What is known of one path through a model's Python. It lasts between passes, and holds no weights."""
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +33,9 @@ class Range(NamedTuple):
     low: list[int]
     high: list[int]
 
+    def covers(self, sizes: Sequence[int]) -> bool:
+        return all(a <= n <= b for a, n, b in zip(self.low, sizes, self.high, strict=True))
+
 
 @dataclass(eq=False)
 class Variant:
@@ -54,7 +58,7 @@ class Variant:
         self.mixing: str | None = None  # why rows can't be regrouped
         graph = self._analysed()
         checks = graph.find_nodes(op="call_function", target=guards.check)
-        self.guarded = self.dynamic or bool(checks)
+        self.guarded = self.dynamic or bool(checks or graph.find_nodes(op="call_function", target=guards.check_slice))
         self.compares = any(not isinstance(node.args[1], Size) for node in checks)  # a value with a constant
         # Whether its path follows values, beyond those that only say how many rows there are.
         self.branches = self.dynamic or self.compares
@@ -107,7 +111,9 @@ class Variant:
         return sizes
 
     def _key(self, state: Hashable, sizes: Sequence[int]) -> Hashable:
-        return state, *(size for size, ranged in zip(sizes, self.ranged, strict=True) if not ranged)
+        """A range holds for one order of the sizes, since Python may compare two of them."""
+        order = [(a > b) - (a < b) for a, b in itertools.combinations(itertools.compress(sizes, self.ranged), 2)]
+        return state, *order, *(size for size, ranged in zip(sizes, self.ranged, strict=True) if not ranged)
 
     def verified_range(self, state: Hashable, sizes: Sequence[int]) -> Range | None:
         """Where the user's Python has been seen to give this trace, with the model in that state."""
@@ -115,13 +121,16 @@ class Variant:
 
     def is_verified(self, state: Hashable, sizes: Sequence[int]) -> bool:
         known = self._verified.get(self._key(state, sizes))
-        return known is not None and all(a <= n <= b for a, n, b in zip(known.low, sizes, known.high, strict=True))
+        return known is not None and known.covers(sizes)
 
-    def add_verified(self, state: Hashable, sizes: Sequence[int]) -> None:
-        known = self._verified.pop(self._key(state, sizes), None) or Range(list(sizes), list(sizes))
-        self._verified[self._key(state, sizes)] = Range(
-            list(map(min, known.low, sizes)), list(map(max, known.high, sizes))
-        )
+    def add_verified(self, state: Hashable, sizes: Sequence[int], rejected: Collection[Sequence[int]] = ()) -> None:
+        """The range grows to take them in; or starts anew, if it would then cover `rejected` sizes."""
+        key = self._key(state, sizes)
+        alone = Range(list(sizes), list(sizes))
+        known = self._verified.pop(key, alone)
+        grown = Range(list(map(min, known.low, sizes)), list(map(max, known.high, sizes)))
+        sound = not any(grown.covers(other) and self._key(state, other) == key for other in rejected)
+        self._verified[key] = grown if sound else alone
         if len(self._verified) > _MOST_RANGES:
             del self._verified[next(iter(self._verified))]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .errors import Unsupported
 from .internals import aten
-from .sizes import Dim, Inexact, Shape, Size, contiguous, magnitude, product, quotient
+from .sizes import Dim, Inexact, Shape, Size, contiguous, magnitude, product, quotient, symbols_of
 from .tracing.schemas import by_name, schema_of
 from .tracing.trace import TensorMeta
 
@@ -70,6 +70,9 @@ def normal_views(op: Any, args: Sequence[Any], source: TensorMeta, results: Sequ
             yield permute(shape, _order(len(shape), given))
         elif name == "expand":
             yield View(EXPAND, (list(result.shape),), result.shape)
+        elif name == "slice" and symbols_of(result.shape[axis]) not in ((), symbols_of(shape[axis])):
+            # Its length may be known only once it has been taken.
+            yield View(SLICE, (axis, given["start"] or 0, given["end"], given["step"]), result.shape)
         elif name == "slice":
             yield sliced(shape, axis, given["start"], result.shape[axis], given["step"], given["end"])
         elif name in _SPLITS:

@@ -3,10 +3,9 @@
 from collections.abc import Hashable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..compiler import Input, Rows, Unsupported
-from ..compiler.internals import is_ordinary
 from ..compiler.program import Tensors
 
 # With more rows than this, a tensor holds atoms or edges rather than samples: its count keeps changing, and its work
@@ -50,7 +49,7 @@ def device_of(tensors: Tensors) -> torch.device:
 def kinds_of(tensors: Tensors) -> list[Hashable]:
     """Equal for the tensors that one program can take."""
     for tensor in tensors:
-        if not is_ordinary(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
             raise Unsupported(f"it takes a {type(tensor).__name__} of layout {tensor.layout}")
     return [(t.dtype, t.device, _row_shape(t), t.dim(), t.requires_grad, t.is_leaf) for t in tensors]
 

@@ -23,11 +23,11 @@ from .gradients import Derivative, Differentiable, PausedCall, attached, gradien
 from .graphs import Graphs
 from .modes import Modes, as_written
 from .nests import Builder, Flattener, Spec
+from .pieces import grown, pieces_of
 from .plan import ATTACHMENT_SECONDS, BACKWARD_GAIN, FEW_CALLS, LOOK_SECONDS_PER_STEP, first_not_slower
 from .planner import has_symbols, now
 from .replaying import ReplayedCall
 from .splitting import SplitCall
-from .stand_ins import grown, pieces_of
 from .witness import WeightWitness
 
 _FEWEST_OPS = 3  # views aside. Fewer gain less than their call costs

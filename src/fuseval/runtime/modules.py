@@ -3,17 +3,18 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..compiler import Bound, LazyInit, ModelError, Optimizations, Snapshot, Unsupported, describe
 from ..compiler.errors import strict
 from ..compiler.internals import CALL_OVERRIDE, CallOverride, call_with_hooks, is_compiled, is_transformed
 from ..compiler.tracing.recorder import active_recorder
+from ..compiler.tracing.snapshot import is_literal
 from ..ops.nn.row_program import release_saved_registers
 from .arguments import device_of, kinds_of
 from .cache import entry_for
@@ -47,14 +48,14 @@ class Twins:
     def __init__(self) -> None:
         self._first: dict[Hashable, nn.Module] = {}
 
-    def first_like(self, module: nn.Module) -> nn.Module:
-        shapes = [tensor.shape for tensor in (*module.parameters(), *module.buffers())]
+    def first_like(self, module: nn.Module, arguments: Sequence[Tensor]) -> nn.Module:
+        """Arguments count too: what does not pay on the atoms may pay on the edges."""
+        shapes = [tensor.shape for tensor in (*module.parameters(), *module.buffers(), *arguments)]
         return self._first.setdefault((*map(type, module.modules()), *shapes), module)
 
 
-def _settings(module: nn.Module) -> Hashable:
-    values = (value for part in module.modules() for value in vars(part).values())
-    return tuple(value for value in values if isinstance(value, int | float | str))
+def _settings(module: nn.Module) -> list[Any]:
+    return [value for part in module.modules() for value in vars(part).values() if is_literal(value)]
 
 
 class ModuleCall(CallOverride):
@@ -118,7 +119,7 @@ class ModuleCall(CallOverride):
         if len(self.signatures) >= MOST_LAYOUTS or not flattener.tensors:
             raise Unsupported("its arguments are no tensors, or keep changing in kind")
         entry = entry_for(self.module, hash(key))
-        first = self.twins.first_like(self.module)
+        first = self.twins.first_like(self.module, flattener.tensors)
         twin = entry_for(first, hash(key))
         if first is not self.module and _settings(first) == _settings(self.module):
             entry.variants = twin.variants

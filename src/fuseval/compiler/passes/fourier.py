@@ -23,13 +23,18 @@ from .rules import rewrite
 
 Modes = Sequence[Sequence[int]]  # for each transformed axis
 
+_MOVING = 11  # multiplications that take as long as reading or writing a point
 
-def _pays(grid: Sequence[int], modes: Modes) -> bool:
-    """An FFT takes about as long as 4 n log₂ n multiplications in a matrix product."""
-    height, width = (1, *grid)[-2:]
+
+def _pays(image: fx.Node, modes: Modes) -> bool:
+    """An FFT takes about as long as 4 n log₂ n multiplications in a matrix product, and moving the points on top."""
+    samples, *others = shape_of(image)[: -len(modes[-2:])]
+    planes = math.prod(others) * (samples if isinstance(samples, int) else samples.factor)
+    height, width = (1, *shape_of(image)[-len(modes) :])[-2:]
     rows, columns = (1, *map(len, modes))[-2:]
-    products = columns * height * (width + 2 * min(rows, height // 2 + 1))
-    return all(modes) and products < 4 * height * width * math.log2(height * width)
+    products = columns * (1 + 2 * min(rows, height // 2 + 1) / width)  # for each point
+    ours = (products + _MOVING) * max(1, spectra.PLANES / planes)
+    return all(modes) and ours < 4 * math.log2(height * width) + _MOVING
 
 
 def _waves(grid: Sequence[int], modes: Modes, normalization: int, inverse: bool) -> spectra.Waves:
@@ -114,7 +119,7 @@ def _truncate(transform: Any) -> None:
     runs = [list(dict.fromkeys(tuple(kept[axis]) for kept in blocks.values())) for axis in axes]
     modes = [list(itertools.chain(*along)) for along in runs]
     grid = shape_of(x)[first:]
-    if not _pays(grid, modes):
+    if not _pays(x, modes):
         return
     with transform.graph.inserting_before(transform):
         waves = added(transform, _waves, grid, modes, normalization, False)
@@ -182,7 +187,7 @@ def _inverse(node: fx.Node, spectrum: fx.Node, axes: Sequence[int], normalizatio
         used = highest.argsort()[int((highest == 0).sum()) :]  # in the blocks' order, which often spares the picking
         picks = picks.index_select(axis, used)
         modes.append(used.tolist())
-    if not _pays(grid, modes) or not typed(*blocks, dtype=torch.complex64):
+    if not _pays(node, modes) or not typed(*blocks, dtype=torch.complex64):
         return None
     count = sum(math.prod(shape_of(block)[axes[0] :]) for block in blocks)
     in_order = torch.equal(picks.flatten(), torch.arange(count, device="cpu") + 1)

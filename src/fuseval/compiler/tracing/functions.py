@@ -56,7 +56,7 @@ def _read(function: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) 
     known = traced(tensor)
     recorder = active_recorder()
     if recorder and isinstance(tensor, Tensor):
-        recorder.read_weights |= known.memory.weights if known else {id(tensor)}
+        recorder.read_ids |= known.memory.weights if known else {id(tensor)}
     if known is None:
         if recorder and isinstance(tensor, Tensor):
             recorder.weight(tensor)  # so that a change to it is noticed

@@ -115,7 +115,7 @@ class Recorder(DispatchMode):
         self.location: Location | None = None
         self.refusal: tuple[type[Unsupported], str] | None = None
         self.differentiates = False
-        self.read_weights: set[int] = set()  # by identity, those behind a constant that reached Python, or set a size
+        self.read_ids: set[int] = set()  # of the weights behind a constant that reached Python, or set a size
         self.trusts_indices = True  # False if the inputs may be made up, so that their indices don't fit together
         self._callers_backward_pass = backward_pass()
         self._count = 0
@@ -215,7 +215,7 @@ class Recorder(DispatchMode):
             if self._reads > _MOST_READS:
                 refuse("the model reads values on the host in a loop, which is too long to trace")
             if not varies:
-                self.read_weights |= weights
+                self.read_ids |= weights
                 return result  # a constant, which shows in the arguments that it leads to
             is_assertion = result is None and op.namespace == "aten"
             if not is_assertion and not all(isinstance(item, int) for item in results):
@@ -224,7 +224,7 @@ class Recorder(DispatchMode):
             results = [results[0].resolve_conj()]
 
         if schema.dynamic:
-            self.read_weights |= weights
+            self.read_ids |= weights
         self.trace.integers += integers
         self.trace.floats += floats
         first = self._count
@@ -246,7 +246,7 @@ class Recorder(DispatchMode):
         try:
             return direct_call(op)(*args, **kwargs)
         except Exception as error:
-            self.read_weights |= weights
+            self.read_ids |= weights
             if varies and not schema_of(op).view:
                 self.refusal = self.refusal or raised(error, self.location)
             raise

@@ -109,8 +109,9 @@ def _are_equal_scalars(a: Any, b: Any) -> bool:
     return type(a) is type(b) and type(a) in _SCALARS and a == b
 
 
-def _is_literal(value: Any) -> bool:
-    return all(map(_is_literal, value)) if type(value) in (list, tuple) else type(value) in _SCALARS
+def is_literal(value: Any) -> bool:
+    """Whether it is a scalar, or lists and tuples of them."""
+    return all(map(is_literal, value)) if type(value) in (list, tuple) else type(value) in _SCALARS
 
 
 class Snapshot:
@@ -212,7 +213,7 @@ class Snapshot:
             self.scripted.append(module)
             names = scripted_attributes(module)
             values = {key: getattr(module, key, ABSENT) for key in names or ()}
-            plain = [key for key, value in values.items() if isinstance(value, Tensor) or _is_literal(value)]
+            plain = [key for key, value in values.items() if isinstance(value, Tensor) or is_literal(value)]
             if plain != names:
                 self.unwatched = f"{name}, in TorchScript"
             self._hold(name, _Attributes(module, plain))

@@ -92,7 +92,7 @@ class Trace:
         integers = list(map(values.get, self.integers, self.integers))
         return replace(self, integers=integers, strides=list(map(values.get, self.strides, self.strides)), symbols=[])
 
-    def consistent(self, sizes: Sequence[int]) -> list[int]:
+    def with_differences(self, sizes: Sequence[int]) -> list[int]:
         """With each difference as it follows from the other values."""
         values = list(sizes)
         for number, symbol in enumerate(self.symbols):
@@ -105,7 +105,7 @@ class Trace:
         """The values of the symbols at which this trace is `other`, floats aside; None if there are none."""
         if self.steps != other.steps:
             return None
-        sizes = self.consistent([other.integers[symbol.position] for symbol in self.symbols])
+        sizes = self.with_differences([other.integers[symbol.position] for symbol in self.symbols])
         return sizes if self.at(sizes).integers == other.integers else None
 
     def calls(self, floats: Sequence[Any]) -> Iterator[tuple[Step, list[Any], dict[str, Any], list[Any]]]:

@@ -115,7 +115,7 @@ def _record(
         outputs=outputs,
         structure=structure,
         differentiates=recorder.differentiates,
-        read_weights=[weight for weight in recorder.weights if id(weight) in recorder.read_weights],
+        read_weights=[weight for weight in recorder.weights if id(weight) in recorder.read_ids],
         filled_a_cache=bool(survivors),
         scratch=scratch,
         literals=recorder.literals,

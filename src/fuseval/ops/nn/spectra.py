@@ -14,6 +14,8 @@ from torch import Tensor
 from ..dispatch import cpu_kernels
 from .copies import contiguous
 
+PLANES = 16  # that the kernels take at a time. Fewer take as long
+
 
 class Waves(NamedTuple):
     """What the kernels need for some rows and columns of a spectrum."""

@@ -1,4 +1,4 @@
-"""A module's tensors with other numbers of rows, to trace it on. A poor stand-in costs speed, and changes no value."""
+"""A module's tensors with other numbers of rows, to trace it on. A poor one costs speed, and changes no value."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ..compiler.program import Tensors
 from .arguments import MANY_ROWS, SHORT_AXIS, is_graph, is_index, row_count, varying_axis
 
-# The rows of two pieces. For a graph there is a pair for each long tensor, such as triplets, edges and bonds.
+# The rows of two pieces. For a graph there is a pair for each long tensor, such as bonds, edges and triplets.
 _FEW_SAMPLES = 2, 3
 _FEW_EDGES = (7, 11), (13, 23), (19, 37)
 _LONG = 4096  # rows. Shorter tensors cost little as they are, and those of atoms have to fit the counts of atoms
@@ -18,7 +18,8 @@ def pieces_of(tensors: Tensors) -> tuple[Tensors, Tensors] | None:
     """Two small inputs of different sizes, which are traced in a fraction of the time."""
     most, *others = sorted(set(map(row_count, tensors)), reverse=True)
     if is_graph(tensors):
-        cuts = dict(zip([most, *(length for length in others if length > _LONG)], _FEW_EDGES, strict=False))
+        long = [most, *(length for length in others if length > _LONG)][: len(_FEW_EDGES)]
+        cuts = dict(zip(reversed(long), _FEW_EDGES, strict=False))
         growth = _growth(tensors)
     else:
         cuts = {most: _FEW_SAMPLES}
@@ -70,7 +71,7 @@ def _resized(tensors: Tensors, lengths: Mapping[int, int]) -> Tensors:
         for column, whole in pairs:
             highest = int(whole.max())
             top = new_highest(highest)
-            if top != highest or len(column) != len(whole):
+            if highest >= 0 and (top != highest or len(column) != len(whole)):
                 column.fmod_(top + 1)[-1] = top
         return index
 
