@@ -131,6 +131,7 @@ def data():
 @pytest.fixture
 def every_optimization(monkeypatch):
     """Use each optimization that agrees, however small the job. No choice then depends on a timing."""
+    monkeypatch.setattr("fuseval.runtime.routes.CALLS_PER_TRACE", 0.1)
     monkeypatch.delenv("FUSEVAL_BACKEND", raising=False)
     torch.use_deterministic_algorithms(True)
     threads = torch.get_num_threads()

@@ -5,7 +5,8 @@ import torch
 from toys import Springs, molecules, scope
 
 from fuseval import AtomisticEvaluator
-from fuseval.compiler import CompiledCall
+from fuseval.runtime.plan import CALLS_PER_TRACE
+from fuseval.runtime.planner import Planner
 
 
 class Awkward(Springs):
@@ -61,7 +62,7 @@ ZOO = {
     "branch on the batch": (lambda m, e, b: e if e.abs().max() < 3 else e / 2, FUSED),
     "number of structures": (lambda m, e, b: e / len(b["n_atoms"]), WHOLE),
     "head of the first structure": (lambda m, e, b: e * m.embed.weight[b["atomic_numbers"][:1], 0], WHOLE),
-    "head read on the host": (lambda m, e, b: e * [1, 5, 1][int(b["n_atoms"][0]) % 3], STEPS_DOWN),
+    "head read on the host": (lambda m, e, b: e * [1, 5, 1][int(b["n_atoms"][0]) % 3], WHOLE),
     "largest structure": (lambda m, e, b: e / b["n_atoms"].max(), WHOLE),
     "position in the batch": (lambda m, e, b: e + 0.01 * b["batch"], WHOLE),
     "flag of any atom": (lambda m, e, b: e + (b["pos"] > 2.5).any(), WHOLE),
@@ -194,12 +195,13 @@ def test_edges_in_any_order(every_optimization, order):
     assert ("regrouping" in used(evaluators[0])) != knows, evaluators[0].explain()
 
 
-def test_batches_that_each_need_a_trace_are_not_all_traced(every_optimization, counted):
+def test_batches_that_each_need_a_trace_are_not_all_traced(every_optimization, monkeypatch, counted):
+    monkeypatch.setattr("fuseval.runtime.routes.CALLS_PER_TRACE", CALLS_PER_TRACE)
     evaluators = twins(lambda m, e, b: e + e.new_ones(len(e) ** 3 // 7).mean())
     same(*evaluators)
-    traces = counted(CompiledCall, "_record")
+    looks = counted(Planner, "look")
     same(*evaluators)
-    assert len(traces) <= 5 and "needs a trace of its own" in evaluators[0].explain()
+    assert not looks and "needs a trace of its own" in evaluators[0].explain()
 
 
 def test_a_call_of_very_many_ops_is_not_traced(every_optimization, monkeypatch):

@@ -28,6 +28,10 @@ class _SetUp(Exception):
     """The model has filled its caches, and the rest of its first batch can be left to the plan."""
 
 
+class _TooManyTraces(Exception):
+    """The pass is too short to repay the trace of another whole batch."""
+
+
 class Route[B: Batch]:
     """`call` is the compiled call, for as long as the plan is to use it."""
 
@@ -169,6 +173,9 @@ class Route[B: Batch]:
             return None
         try:
             bound, sizes = self._select(self.call, batch.calls()[0])
+        except _TooManyTraces:  # for good, since the next pass would know more variants, and stop at another batch
+            self.step_down("nearly every batch needs a trace of its own")
+            return None
         except Unsupported as refusal:
             self.failed(str(refusal))
             return None
@@ -191,7 +198,7 @@ class Route[B: Batch]:
             if found := call.find(tensors):
                 return found
         if self._affordable_traces < 1:
-            raise Unsupported("nearly every batch needs a trace of its own")
+            raise _TooManyTraces
         self._affordable_traces -= 1
         return call.select(tensors)
 
