@@ -451,7 +451,8 @@ def test_the_zoo_of_flows(gpu, name):
 
 
 @pytest.mark.parametrize("name", sorted(potentials.ZOO.keys() - FOR_THE_CPU))
-def test_the_zoo_of_potentials(gpu, name):
+def test_the_zoo_of_potentials(gpu, name, monkeypatch):
+    monkeypatch.setattr("fuseval.runtime.routes.CALLS_PER_TRACE", 0.1)  # as `every_optimization` does on the CPU
     quirk, expected = potentials.ZOO[name]
     evaluators = potentials.twins(quirk)
     for evaluator in evaluators:
